@@ -1,0 +1,1 @@
+"""Calibration, experiments, reports and the command line."""

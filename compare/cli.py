@@ -1,0 +1,39 @@
+"""The `compare` command. Each command imports what it needs when it runs, so --help is instant."""
+
+import importlib
+import importlib.util
+import sys
+
+import typer
+
+app = typer.Typer(
+    help="Check learned safety predictions and shields against exact probabilities.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for name in ("report", "exact", "export", "shield", "calibrate", "train", "study"):
+    if importlib.util.find_spec(f"compare.commands.{name}"):
+        app.command(name)(importlib.import_module(f"compare.commands.{name}").command)
+
+
+@app.callback()
+def _group() -> None:
+    pass
+
+
+def main() -> None:
+    """Run the command line. Bad input exits with status 2 and one message."""
+    try:
+        app(prog_name="compare")
+    except MemoryError:
+        print("Error: out of memory. Use a smaller model, or free some memory.", file=sys.stderr)
+        sys.exit(2)
+    except ValueError as error:
+        from crackworld import InputError
+
+        if not isinstance(error, InputError):
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

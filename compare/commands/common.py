@@ -1,0 +1,104 @@
+"""Options and output that the commands share. Nothing slow is imported until it is used."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from crackworld import World
+
+
+class EngineChoice(StrEnum):
+    storm = "storm"
+    sweep = "sweep"
+
+    @property
+    def literal(self) -> Literal["storm", "sweep"]:
+        return "storm" if self is EngineChoice.storm else "sweep"
+
+
+ScenarioOption = Annotated[
+    str | None,
+    typer.Option(
+        "--scenario",
+        metavar="NAME",
+        help="default, shift_mud, latent_damage_stress or reward_thin.",
+    ),
+]
+MapOption = Annotated[
+    Path | None, typer.Option("--map", metavar="FILE", help="A map file, in place of a drawn map.")
+]
+ConfigOption = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE.toml", help="A file of settings.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="One setting; wins over --config. Repeats."),
+]
+EngineOption = Annotated[
+    EngineChoice,
+    typer.Option("--engine", case_sensitive=False, help="Storm, or the built-in sweeps."),
+]
+BadOption = Annotated[
+    str, typer.Option("--bad", metavar="LABEL", help="The label of a model file's bad states.")
+]
+ConstOption = Annotated[
+    list[str] | None,
+    typer.Option("--const", metavar="NAME=VALUE", help="A model file's constant. Repeats."),
+]
+SeedOption = Annotated[int, typer.Option("--seed", min=0, help="The seed of all randomness.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object, not a table.")]
+
+
+def world_from(
+    scenario: str | None, map: Path | None, config: Path | None, sets: Sequence[str] | None
+) -> "World":
+    """The world that the WORLD options describe."""
+    from crackworld import make_world, scenario_settings
+    from crackworld.settings import read_overrides
+
+    name, overrides = scenario or "default", read_overrides(config, sets or ())
+    scenario_settings(name, **overrides)  # first, so that a key such as `map` is named as unknown
+    return make_world(name, map, **overrides)
+
+
+def plain(value: Any) -> Any:
+    """A value as strict JSON holds it: no NumPy types, and null for NaN and infinity."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    print(json.dumps(plain(content), allow_nan=False))
+
+
+def print_table(rows: Iterable[Mapping[str, Any]], title: str = "", digits: int = 6) -> None:
+    """Print rows as a table. Cells are never cut short, nor read as markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    def cell(value: Any) -> Text:
+        text = f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+        return Text("-" if value is None else text)
+
+    content = plain(list(rows))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name, value in (content[0] if content else {}).items():
+        table.add_column(Text(name), justify="left" if isinstance(value, str) else "right")
+    for row in content:
+        table.add_row(*map(cell, row.values()))
+    if title:
+        print(title)
+    Console(width=10_000).print(table)

@@ -1,0 +1,45 @@
+"""Crackworld: a gridworld with a battery and hidden damage."""
+
+import gymnasium
+
+from crackworld.env import CrackworldEnv, HistoryWindow
+from crackworld.errors import InputError
+from crackworld.maps import Map, Tile, generate_map, parse_map, read_map
+from crackworld.rules import ACTIONS, Outcome, Rules
+from crackworld.settings import SCENARIOS, Settings, scenario_settings
+from crackworld.simulator import (
+    Controller,
+    Episodes,
+    History,
+    Simulator,
+    simulate,
+    table_controller,
+)
+from crackworld.world import World, make_world
+
+gymnasium.register("Crackworld-v0", entry_point="crackworld.env:CrackworldEnv")
+
+__all__ = [
+    "ACTIONS",
+    "SCENARIOS",
+    "Controller",
+    "CrackworldEnv",
+    "Episodes",
+    "History",
+    "HistoryWindow",
+    "InputError",
+    "Map",
+    "Outcome",
+    "Rules",
+    "Settings",
+    "Simulator",
+    "Tile",
+    "World",
+    "generate_map",
+    "make_world",
+    "parse_map",
+    "read_map",
+    "scenario_settings",
+    "simulate",
+    "table_controller",
+]

@@ -1,0 +1,178 @@
+"""The batch simulator: many episodes in step, each on its own random stream."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from crackworld.errors import InputError
+from crackworld.jit import kernel
+from crackworld.maps import Map, generate_map
+from crackworld.rng import pick, stream_keys, uniform
+from crackworld.rules import Outcome, Rules, build_rules, transition
+from crackworld.world import World
+
+MAX_RECORDED_STEPS = 200_000_000
+
+
+@dataclass(frozen=True)
+class History:
+    """What agents may see, as arrays [step, episode]. Damage is not here.
+
+    Episode `e` has observations 0 to `length[e]`, and `action[t, e]` led from `t` to `t + 1`.
+    Entries past that mean nothing. Without `observe_tile`, every tile reads as normal.
+    """
+
+    cell: NDArray[np.int32]  # y * width + x
+    battery: NDArray[np.int32]  # in ticks; divide by battery_max
+    tile: NDArray[np.int8]
+    action: NDArray[np.int8]
+    length: NDArray[np.int32]  # [episode]
+    outcome: NDArray[np.int8]  # [episode], an Outcome
+    battery_max: int
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Finished episodes: what the agent saw, and the truth that it did not."""
+
+    history: History
+    damage: NDArray[np.int32]  # [step, episode], in ticks
+    maps: tuple[Map, ...]  # one for each episode
+
+    def counts(self) -> dict[str, int]:
+        """How many episodes ended in each way."""
+        totals = np.bincount(self.history.outcome, minlength=len(Outcome))
+        return {outcome.name.lower(): int(totals[outcome]) for outcome in list(Outcome)[1:]}
+
+
+Controller = Callable[[History, int, NDArray[np.intp]], ArrayLike]
+"""`controller(history, step, running)` gives an action for each of the running episodes."""
+
+
+class Simulator:
+    """A batch of episodes. Episode `e` has the same map, start and luck in any batch size."""
+
+    def __init__(self, world: World, episodes: int, seed: int = 0) -> None:
+        settings = world.settings
+        if not 0 < episodes * settings.max_steps <= MAX_RECORDED_STEPS:
+            raise InputError(
+                f"episodes x max_steps must be from 1 to {MAX_RECORDED_STEPS:,}, "
+                f"got {episodes:,} x {settings.max_steps:,}."
+            )
+        self.world = world
+        self.time = 0
+        self.running = np.arange(episodes)
+        self._keys = stream_keys(seed, "dynamics", episodes)
+        if world.per_episode:
+            keys = stream_keys(seed, "maps", episodes).tolist()
+            self.maps = tuple(generate_map(settings, [settings.map_seed, key]) for key in keys)
+            self._rules = build_rules(settings, self.maps)
+            self._first_cell = self.running * len(world.map.tiles)
+        else:
+            self.maps = (world.map,) * episodes
+            self._rules = world.rules
+            self._first_cell = np.zeros_like(self.running)
+
+        shape = (settings.max_steps + 1, episodes)
+        self.damage = np.zeros(shape, np.int32)
+        self.history = History(
+            cell=np.zeros(shape, np.int32),
+            battery=np.zeros(shape, np.int32),
+            tile=np.zeros(shape, np.int8),
+            action=np.zeros(shape, np.int8),
+            length=np.zeros(episodes, np.int32),
+            outcome=np.zeros(episodes, np.int8),
+            battery_max=self._rules.battery_max,
+            width=world.map.width,
+            height=world.map.height,
+        )
+        draws = stream_keys(seed, "starts", episodes).tolist()
+        self.history.cell[0] = [
+            one.starts[draw % len(one.starts)] for one, draw in zip(self.maps, draws, strict=True)
+        ]
+        self.history.battery[0] = self._rules.battery_start
+        self.damage[0] = self._rules.damage_start
+        self._observe_tiles()
+
+    def _observe_tiles(self) -> None:
+        if self.world.settings.observe_tile:
+            cells = self._first_cell[self.running] + self.history.cell[self.time, self.running]
+            self.history.tile[self.time, self.running] = self._rules.tile[cells]
+
+    def step(self, actions: ArrayLike) -> None:
+        """Play one action in each episode of `running`."""
+        chosen, seen, count = np.asarray(actions), self.history, len(self.world.actions)
+        if not len(self.running):
+            raise InputError("Every episode has ended.")
+        if chosen.shape != self.running.shape or chosen.dtype.kind not in "iu":
+            raise InputError(
+                f"Expected {len(self.running)} whole-number actions, one for each running "
+                f"episode, got {chosen.dtype} of shape {chosen.shape}."
+            )
+        if chosen.min() < 0 or chosen.max() >= count:
+            raise InputError(f"Actions go from 0 to {count - 1}, got {np.unique(chosen)}.")
+        seen.action[self.time, self.running] = chosen
+        _step(
+            self._rules, self._keys, self._first_cell, self.running, self.time,
+            seen.action, seen.cell, seen.battery, self.damage, seen.outcome,
+        )  # fmt: skip
+        self.time += 1
+        seen.length[self.running] = self.time
+        self._observe_tiles()
+        if self.time == self.world.settings.max_steps:
+            seen.outcome[seen.outcome == Outcome.RUNNING] = Outcome.TIMEOUT
+        self.running = self.running[seen.outcome[self.running] == Outcome.RUNNING]
+
+
+@kernel
+def _step(
+    rules: Rules,
+    keys: NDArray[np.uint64],
+    first_cell: NDArray[np.intp],
+    running: NDArray[np.intp],
+    t: int,
+    action: NDArray[np.int8],
+    cell: NDArray[np.int32],
+    battery: NDArray[np.int32],
+    damage: NDArray[np.int32],
+    outcome: NDArray[np.int8],
+) -> None:
+    for e in running:
+        here, draw = first_cell[e] + cell[t, e], uniform(keys[e], t)
+        there, battery[t + 1, e], damage[t + 1, e], outcome[e] = transition(
+            rules, here, battery[t, e], damage[t, e], action[t, e], draw
+        )
+        cell[t + 1, e] = there - first_cell[e]
+
+
+def simulate(world: World, controller: Controller, episodes: int, seed: int = 0) -> Episodes:
+    """Run episodes to their end. One seed gives every controller the same maps and starts."""
+    simulator = Simulator(world, episodes, seed)
+    while len(simulator.running):
+        simulator.step(controller(simulator.history, simulator.time, simulator.running))
+    return Episodes(simulator.history, simulator.damage, simulator.maps)
+
+
+@kernel
+def draw_actions(rows: NDArray[np.float64], keys: NDArray[np.uint64], t: int) -> NDArray[np.int64]:
+    """Sample one action from each row of probabilities, with draw `t` of that row's stream."""
+    actions = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        actions[i] = pick(rows[i], uniform(keys[i], t))
+    return actions
+
+
+def table_controller(table: ArrayLike, episodes: int, seed: int = 0) -> Controller:
+    """The controller that samples from `table[cell, battery ticks, action]`."""
+    probabilities = np.asarray(table, np.float64)
+    keys = stream_keys(seed, "actions", episodes)
+
+    def control(history: History, t: int, running: NDArray[np.intp]) -> NDArray[np.int64]:
+        rows = probabilities[history.cell[t, running], history.battery[t, running]]
+        return draw_actions(rows, keys[running], t)
+
+    return control

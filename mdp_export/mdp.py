@@ -1,0 +1,154 @@
+"""The explicit MDP, as arrays."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from crackworld.errors import InputError
+from crackworld.settings import suggestion
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+
+
+class Transitions(NamedTuple):
+    """Compressed rows. A Markov chain has one choice in each state.
+
+    State `s` owns the choices `state_ptr[s]:state_ptr[s + 1]`, and choice `c` the entries
+    `row_ptr[c]:row_ptr[c + 1]`, whose targets rise and whose probabilities are positive.
+    """
+
+    state_ptr: Ints
+    action: NDArray[np.int32]  # [choice]; no action occurs twice in a state
+    row_ptr: Ints
+    target: NDArray[np.int32]
+    probability: Floats
+
+    @property
+    def n_states(self) -> int:
+        return len(self.state_ptr) - 1
+
+    @property
+    def is_chain(self) -> bool:
+        return len(self.action) == self.n_states
+
+    def owners(self) -> NDArray[np.int32]:
+        """The state of each choice."""
+        return np.repeat(np.arange(self.n_states, dtype=np.int32), np.diff(self.state_ptr))
+
+
+class MDP:
+    """A finite MDP with a start distribution and a set of bad states, the label `bad`.
+
+    The constructor trusts its arrays: `from_arrays` and `load_model` are the checked ways in.
+    Tables over states and actions have shape (n_states, n_actions) and are stored action by
+    action (Fortran order), which is how the sweeps read them.
+    """
+
+    def __init__(
+        self,
+        transitions: Transitions,
+        actions: Sequence[str],
+        starts: ArrayLike,
+        labels: Mapping[str, Mask],
+        *,
+        start_weights: ArrayLike | None = None,
+        rewards: Mapping[str, Floats] | None = None,
+        variables: Mapping[str, NDArray[Any]] | None = None,
+        name: str = "model",
+    ) -> None:
+        self.transitions = transitions
+        self.rewards = dict(rewards or {})
+        self.variables = dict(variables or {})
+        self._describe(name, transitions.n_states, actions, starts, start_weights, labels)
+
+    def _describe(
+        self,
+        name: str,
+        n_states: int,
+        actions: Sequence[str],
+        starts: ArrayLike,
+        start_weights: ArrayLike | None,
+        labels: Mapping[str, Mask],
+    ) -> None:
+        self.name = name
+        self.n_states = n_states
+        self.actions = tuple(actions)
+        self.n_actions = len(self.actions)
+        self.starts: Ints = np.asarray(starts, np.int64)
+        weights = np.ones(len(self.starts)) if start_weights is None else np.asarray(start_weights)
+        self.start_weights: Floats = weights / weights.sum()
+        self.labels = dict(labels)
+        self.bad = self.label("bad")
+
+    transitions: Transitions
+    rewards: dict[str, Floats]
+    """By name, the expected reward of each choice."""
+    variables: dict[str, NDArray[Any]]
+    """By name, a variable's value in each state."""
+
+    def label(self, name: str) -> Mask:
+        """The states that carry a label."""
+        if name not in self.labels:
+            raise InputError(f"{self.name} has no label {name!r}. {suggestion(name, self.labels)}")
+        return self.labels[name]
+
+    def table(self, per_choice: ArrayLike, fill: Any = 0) -> NDArray[Any]:
+        """Spread one value a choice over a (state, action) table; disabled actions get `fill`."""
+        values = np.asarray(per_choice)
+        table = np.full((self.n_states, self.n_actions), fill, values.dtype, order="F")
+        table[self.transitions.owners(), self.transitions.action] = values
+        return table
+
+    @cached_property
+    def enabled(self) -> Mask:
+        """Which actions each state has."""
+        return self.table(True, False)
+
+    @cached_property
+    def absorbing(self) -> Mask:
+        """States that nothing leaves. An episode ends there, and they make no shield queries."""
+        t = self.transitions
+        entries, states = t.row_ptr[t.state_ptr[:-1]], np.arange(self.n_states)
+        lowest, highest = (f.reduceat(t.target, entries) for f in (np.minimum, np.maximum))
+        return np.asarray((lowest == states) & (highest == states))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of all that a guarantee rests on: dynamics, actions, starts and bad states."""
+        digest = hashlib.sha256(repr(self.actions).encode())
+        for array in (*self._dynamics(), self.starts, self.start_weights, np.flatnonzero(self.bad)):
+            digest.update(repr(array.shape).encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def _dynamics(self) -> Sequence[NDArray[Any]]:
+        return self.transitions
+
+    def from_start(self, values: Floats) -> float:
+        """The mean of per-state values under the start distribution."""
+        return float(values[self.starts] @ self.start_weights)
+
+    def state_name(self, state: int) -> str:
+        """A state as messages show it: its number and its variables."""
+        values = ", ".join(f"{name}={column[state]}" for name, column in self.variables.items())
+        return f"state {state} ({values})" if values else f"state {state}"
+
+    def checked_states(self, states: ArrayLike) -> Ints:
+        """State numbers as an array, refusing any that the model does not have."""
+        numbers = np.atleast_1d(states)
+        if numbers.size and numbers.dtype.kind not in "iu":
+            raise InputError(f"States are whole numbers, got {numbers.flat[0]!r}.")
+        if (wrong := (numbers < 0) | (numbers >= self.n_states)).any():
+            raise InputError(
+                f"{self.name} has states 0 to {self.n_states - 1}, got {numbers[wrong][0]}."
+            )
+        return numbers.astype(np.int64)
+
+    def __repr__(self) -> str:
+        return f"<MDP {self.name}: {self.n_states:,} states, actions {', '.join(self.actions)}>"

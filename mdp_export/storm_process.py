@@ -1,0 +1,98 @@
+"""Calls into Storm's child process.
+
+Storm ignores Ctrl-C and some models crash it, so it never runs in the caller's interpreter. A
+child is kept for the next call after a short job, and ended after a long one to free its memory.
+"""
+
+import atexit
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from crackworld.errors import InputError
+
+KEEP_AFTER_SECONDS = 0.7
+
+Child = subprocess.Popen[str]
+_idle: dict[int, list[Child]] = {}  # by process, so that a fork shares none
+_busy: set[Child] = set()
+
+
+class StormError(InputError):
+    """Storm refused a model, failed on it, or is not installed."""
+
+
+def storm_available() -> bool:
+    """Whether stormpy is installed. It has no wheels for Windows."""
+    return importlib.util.find_spec("stormpy") is not None
+
+
+def require_storm() -> None:
+    if not storm_available():
+        raise StormError(
+            "This needs Storm, and stormpy is not installed (it has no wheels for Windows). "
+            "Exact values also come from --engine sweep; reading PRISM, JANI or DRN needs Storm."
+        )
+
+
+def _take() -> Child:
+    with suppress(IndexError):
+        while True:
+            child = _idle.setdefault(os.getpid(), []).pop()
+            if child.poll() is None:
+                return child
+            _end(child)
+    require_storm()
+    command = [sys.executable, "-P", str(Path(__file__).with_name("storm_worker.py"))]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+
+
+def _end(child: Child) -> None:
+    child.kill()
+    with suppress(OSError), child:  # closes the pipes, and waits
+        pass
+
+
+@atexit.register
+def stop_storm() -> None:
+    """End every child now. Calls that other threads are waiting on raise `StormError`."""
+    for child in list(_busy):
+        child.kill()
+    for child in _idle.pop(os.getpid(), []):
+        _end(child)
+
+
+def call(operation: str, **arguments: Any) -> Any:
+    """Run one of the worker's operations. Several threads may call at once."""
+    child, started, line = _take(), time.monotonic(), ""
+    assert child.stdin and child.stdout
+    _busy.add(child)
+    try:
+        with suppress(BrokenPipeError):
+            request = json.dumps({"operation": operation, "arguments": arguments})
+            print(request, file=child.stdin, flush=True)
+            line = child.stdout.readline()
+    finally:
+        _busy.discard(child)
+        if line and time.monotonic() - started < KEEP_AFTER_SECONDS:
+            _idle.setdefault(os.getpid(), []).append(child)
+        else:
+            _end(child)
+    if not line:
+        if child.returncode == -signal.SIGFPE:
+            raise StormError("The model divides by zero (in `/` or `mod`), which stopped Storm.")
+        raise StormError(f"Storm stopped with status {child.returncode}, perhaps out of memory.")
+    answer = json.loads(line)
+    if answer.get("type") == "MemoryError":
+        raise StormError("Storm ran out of memory. --engine sweep needs less.")
+    if "error" in answer:
+        raise StormError(f"Storm: {answer['error'].strip()}")
+    return answer["result"]

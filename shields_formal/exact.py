@@ -1,0 +1,184 @@
+"""Exact reachability and viability, for the best, the worst or a given policy.
+
+Viability over H steps is 1 - P(bad within H steps). A horizon of None is unbounded.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from crackworld import InputError
+from mdp_export import MDP, Transitions
+from mdp_export.derived import Derived, induced_chain, restricted
+from mdp_export.limits import require_memory
+from mdp_export.mdp import Floats, Ints, Mask
+from mdp_export.storm import Direction, storm_reach
+from shields_formal.policies import Policy, policy_table
+from shields_formal.sweeps import Sweeps
+from shields_formal.unbounded import reach_bounds
+
+Engine = Literal["storm", "sweep"]
+Horizon = int | None
+
+MAX_HORIZON = 1_000_000
+EXTREMES: dict[str, Direction] = {"best": "min", "worst": "max"}
+BOUNDED_TOLERANCE, UNBOUNDED_TOLERANCE = 1e-9, 1e-6
+
+
+class EngineMismatch(RuntimeError):
+    """Storm and the sweeps disagree: a fault in one of them, never in the user's input."""
+
+
+def engine_difference(storm: ArrayLike, sweep: ArrayLike, *, bounded: bool) -> float:
+    """The largest difference between the engines' values. Raises if it is not negligible."""
+    difference = float(np.abs(np.subtract(storm, sweep)).max(initial=0))
+    limit = BOUNDED_TOLERANCE if bounded else UNBOUNDED_TOLERANCE
+    if not difference <= limit:
+        raise EngineMismatch(f"Storm and the sweeps differ by {difference:g}, more than {limit:g}.")
+    return difference
+
+
+def check_engine(engine: str) -> None:
+    if engine not in ("storm", "sweep"):
+        raise InputError(f"The engine is 'storm' or 'sweep', got {engine!r}.")
+
+
+def check_steps(steps: Horizon, name: str = "A horizon", least: int = 0) -> None:
+    if not isinstance(steps, int | np.integer) or not least <= steps <= MAX_HORIZON:
+        raise InputError(f"{name} is a whole number from {least} to {MAX_HORIZON:,}, got {steps}.")
+
+
+def _resolve(mdp: MDP, policy: Policy) -> tuple[Direction, Floats | None]:
+    if isinstance(policy, str) and policy in EXTREMES:
+        return EXTREMES[policy], None
+    return "min", policy_table(mdp, policy)
+
+
+def reach_probability(
+    mdp: MDP,
+    policy: Policy,
+    horizons: Sequence[Horizon],
+    *,
+    target: str | Mask = "bad",
+    states: ArrayLike | None = None,
+    engine: Engine = "storm",
+) -> Floats:
+    """The probability of reaching a label or set of states, as [horizon, state].
+
+    `policy` is `"best"` (the least probability), `"worst"` (the greatest) or any `Policy`. With
+    `states`, only those are returned, and only what they can reach is handed to Storm.
+    """
+    check_engine(engine)
+    for horizon in horizons:
+        if horizon is not None:
+            check_steps(horizon)
+    goal = mdp.label(target) if isinstance(target, str) else np.asarray(target, bool)
+    if goal.shape != (mdp.n_states,):
+        raise InputError(f"A target marks each of {mdp.n_states} states, got shape {goal.shape}.")
+    roots = np.arange(mdp.n_states) if states is None else mdp.checked_states(states)
+    require_memory(8 * len(horizons) * len(roots), f"A result for {len(horizons):,} horizons")
+    direction, table = _resolve(mdp, policy)
+
+    result = np.empty((len(horizons), len(roots)))
+    swept = [i for i, h in enumerate(horizons) if engine == "sweep" and h is not None]
+    solved = [i for i in range(len(horizons)) if i not in swept]
+    if swept:
+        _sweep(mdp, goal, direction, table, horizons, roots if states is not None else None, result)
+    if solved and len(roots):
+        part = _explicit(mdp, table, roots, goal)
+        wanted = [horizons[i] for i in solved]
+        values = solve(part.transitions, goal[part.states], direction, wanted, engine)
+        result[solved] = values[:, part.index(roots)]
+    return result.clip(0, 1, out=result)
+
+
+def _explicit(mdp: MDP, table: Floats | None, roots: Ints, target: Mask) -> Derived:
+    if table is not None:
+        return induced_chain(mdp.transitions, table, roots, target)
+    if len(roots) >= mdp.n_states and mdp.absorbing[target].all():
+        return Derived(mdp.transitions, np.arange(mdp.n_states))
+    return restricted(mdp.transitions, mdp.enabled, roots, target)
+
+
+def solve(
+    t: Transitions, target: Mask, direction: Direction, horizons: Sequence[Horizon], engine: Engine
+) -> Floats:
+    """Reach an absorbing target in explicit rows. The sweep engine takes only None horizons."""
+    if engine == "storm":
+        return storm_reach(t, target, direction, horizons)
+    return np.array([np.mean(reach_bounds(t, target, direction), axis=0)] * len(horizons))
+
+
+def _sweep(
+    mdp: MDP,
+    target: Mask,
+    direction: Direction,
+    table: Floats | None,
+    horizons: Sequence[Horizon],
+    states: Ints | None,
+    result: Floats,
+) -> None:
+    """Fill the rows of all bounded horizons in one pass."""
+    sweeps, pinned = Sweeps(mdp), np.flatnonzero(target)
+    values, spare, done = target.astype(np.float64), np.empty(mdp.n_states), 0
+    for horizon, row in sorted((h, row) for row, h in enumerate(horizons) if h is not None):
+        for _ in range(horizon - done):
+            if table is None:
+                sweeps.extreme(values, direction, out=spare)
+            else:
+                sweeps.mean(values, table, out=spare)
+            spare[pinned] = 1
+            values, spare = spare, values
+        result[row], done = values if states is None else values[states], horizon
+
+
+def viability(
+    mdp: MDP,
+    policy: Policy,
+    horizons: Sequence[Horizon],
+    *,
+    states: ArrayLike | None = None,
+    engine: Engine = "storm",
+) -> Floats:
+    """The probability of not reaching a bad state, as [horizon, state].
+
+    >>> from crackworld import make_world, parse_map
+    >>> from mdp_export import CrackworldMDP
+    >>> mdp = CrackworldMDP(make_world(map=parse_map("..g")))
+    >>> state = mdp.state_of(x=1, y=0, battery=0.01, damage=0.4)
+    >>> viability(mdp, "best", [1], states=state, engine="sweep").round(12)
+    array([[0.8]])
+    """
+    risk = reach_probability(mdp, policy, horizons, states=states, engine=engine)
+    return np.subtract(1, risk, out=risk)
+
+
+def action_viability(
+    mdp: MDP, policy: Policy, horizon: Horizon, *, engine: Engine = "storm"
+) -> Floats:
+    """Viability of playing each action first and `policy` after it; NaN where it is disabled."""
+    if horizon is not None:
+        check_steps(horizon, least=1)
+    rest = reach_probability(mdp, policy, [horizon and horizon - 1], engine=engine)[0]
+    risk = Sweeps(mdp).q(rest)
+    risk[mdp.bad] = np.where(mdp.enabled[mdp.bad], 1, np.nan)
+    return np.asarray(1 - risk.clip(0, 1))
+
+
+def optimal_policy(
+    mdp: MDP, horizon: int, aim: Literal["best", "worst"] = "best"
+) -> NDArray[np.integer]:
+    """The actions [step, state] that attain the best or worst viability over `horizon` steps."""
+    check_steps(horizon)
+    if aim not in EXTREMES:
+        raise InputError(f"The aim is 'best' or 'worst', got {aim!r}.")
+    require_memory(horizon * mdp.n_states, f"A policy for {horizon:,} steps")
+    sign, sweeps = 1 if aim == "best" else -1, Sweeps(mdp)
+    actions = np.empty((horizon, mdp.n_states), np.min_scalar_type(mdp.n_actions))
+    signed_risk = sign * mdp.bad.astype(np.float64)
+    for step in reversed(range(horizon)):
+        q = sweeps.q(signed_risk, fill=np.inf)
+        actions[step], signed_risk = q.argmin(axis=1), np.where(mdp.bad, sign, q.min(axis=1))
+    return actions

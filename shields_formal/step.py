@@ -1,0 +1,232 @@
+"""One step of an MDP, backwards and forwards, in two forms: sparse rows and Crackworld's own.
+
+The factored form runs along the damage axis, and shares the slip term between the moves. Both
+work through the states in blocks. Algorithms fill a block's action values with `action_values`,
+and then reduce them, so that each is written once for both forms.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from crackworld import Tile
+from crackworld.jit import compiled, kernel
+from crackworld.rules import WAIT
+from mdp_export import MDP, CrackworldMDP, Transitions
+from mdp_export.lattice import Lattice
+from mdp_export.mdp import Floats
+
+SPARSE_BLOCK_ENTRIES = 4096
+
+# For loops that allocate nothing: without reference counts, slices in them cost nothing.
+inner = compiled(_nrt=False)
+
+
+class Form(NamedTuple):
+    """A model as the kernels take it. Of `rows` and `lattice`, the one not in use is empty."""
+
+    factored: bool
+    n_states: int
+    n_actions: int
+    block_size: int
+    n_blocks: int
+    rows: Transitions
+    lattice: Lattice
+
+
+def form_of(mdp: MDP) -> Form:
+    """The faster of the forms that the model has."""
+    if isinstance(mdp, CrackworldMDP):
+        ints, longs = np.empty(0, np.int32), np.empty(0, np.int64)
+        rows, lattice = Transitions(longs, ints, longs, ints, np.empty(0)), mdp.lattice
+        size = lattice.places * lattice.damage_max  # one battery level; the endings come after
+        return Form(True, mdp.n_states, mdp.n_actions, size, lattice.battery_max + 1, rows, lattice)
+    one, two, three = (np.empty((0,) * rank, np.int32) for rank in (1, 2, 3))
+    empty = Lattice(np.empty(0, np.int8), two, two, one, three, two, 0, 0, 0)
+    size = max(1, SPARSE_BLOCK_ENTRIES // mdp.n_actions)
+    blocks = -(-mdp.n_states // size)
+    return Form(False, mdp.n_states, mdp.n_actions, size, blocks, mdp.transitions, empty)
+
+
+@kernel
+def scratch(form: Form) -> tuple[Floats, Floats]:
+    """Room for a block: its action values [action, state], and its arrivals plus one row."""
+    arrivals = np.empty((2, form.lattice.places + 2, form.lattice.damage_max))
+    return np.empty((form.n_actions, max(form.block_size, 3))), arrivals
+
+
+@inner
+def block_span(form: Form, block: int) -> tuple[int, int]:
+    """A block's first state and its number of states."""
+    first = block * form.block_size
+    return first, form.n_states - first if block == form.n_blocks - 1 else form.block_size
+
+
+@inner
+def action_values(
+    form: Form, values: Floats, block: int, fill: float, q: Floats, arrivals: Floats
+) -> None:
+    """Set `q[a, i]` to the expected next value of the block's state `i`; `fill` if disabled."""
+    first, size = block_span(form, block)
+    if not form.factored:
+        _sparse_values(form.rows, values, first, size, fill, q)
+    elif block < form.n_blocks - 1:
+        _factored_values(form.lattice, values, form.lattice.battery_max - block, q, arrivals)
+    else:
+        for action in range(form.n_actions):
+            for i in range(size):
+                q[action, i] = values[first + i]
+
+
+@inner
+def _sparse_values(
+    t: Transitions, values: Floats, first: int, size: int, fill: float, q: Floats
+) -> None:
+    low, high = t.state_ptr[first], t.state_ptr[first + size]
+    if high - low < size * len(q):
+        q[:, :] = fill
+    # Unsigned indices spare the test for negative ones.
+    entry, choice, one = np.uint64(t.row_ptr[low]), np.uint64(low), np.uint64(1)
+    for i in range(size):
+        last_choice = np.uint64(t.state_ptr[first + i + 1])
+        while choice < last_choice:
+            total, last = 0.0, np.uint64(t.row_ptr[choice + one])
+            while entry < last:
+                total += t.probability[entry] * values[np.uint32(t.target[entry])]
+                entry += one
+            q[np.uint32(t.action[choice]), i] = total
+            choice += one
+
+
+@inner
+def _arrival_row(lattice: Lattice, place: int, slipped: int, battery: int) -> tuple[int, int]:
+    """The first state of the damage row that entering a place leads to, or -1 and an ending."""
+    tile, width = lattice.tile[place], lattice.damage_max
+    goal = lattice.battery_max * lattice.places * width
+    after = lattice.next_battery[tile, slipped, battery]
+    if tile == Tile.GOAL or after == 0:
+        return -1, goal + (tile != Tile.GOAL)
+    return ((lattice.battery_max - after) * lattice.places + place) * width, goal + 2
+
+
+@inner
+def _factored_values(
+    lattice: Lattice, values: Floats, battery: int, q: Floats, arrivals: Floats
+) -> None:
+    width = lattice.damage_max
+    for slipped in range(2):
+        for place in range(lattice.places + 1):
+            start, ending = _arrival_row(lattice, place, slipped, battery)
+            out, tile = arrivals[slipped, place], lattice.tile[place]
+            row, worn = values[max(start, 0) :], lattice.next_damage[tile]
+            if start < 0:
+                out[:] = values[ending]
+            elif tile == Tile.MUD or tile == Tile.REPAIR:
+                for d in range(width):
+                    out[d] = row[np.uint32(worn[d])] if worn[d] < width else values[ending]
+            else:
+                for d in range(width):
+                    out[d] = row[d]
+    slip_term, slipped_to, tick = arrivals[0, -1], arrivals[1], 1.0 / width
+    for place in range(lattice.places):
+        count = lattice.slip_count[place]
+        a, b = slipped_to[lattice.slip[place, 0]], slipped_to[lattice.slip[place, 1]]
+        c, e = slipped_to[lattice.slip[place, 2]], slipped_to[lattice.slip[place, 3]]
+        wb, wc, we, share = 1.0 * (count > 1), 1.0 * (count > 2), 1.0 * (count > 3), tick / count
+        for d in range(width):
+            slip_term[d] = (a[d] + wb * b[d] + wc * c[d] + we * e[d]) * (np.int32(d) * share)
+        for action in range(len(q)):
+            out, aim = q[action, place * width :], arrivals[0, lattice.move[place, action]]
+            if action == WAIT:
+                for d in range(width):
+                    out[d] = aim[d]
+            else:
+                for d in range(width):
+                    out[d] = np.int32(width - d) * tick * aim[d] + slip_term[d]
+
+
+@kernel
+def push(form: Form, mass: Floats, weights: Floats, out: Floats) -> None:
+    """Add to `out` where `mass` is after one step under the policy `weights[action, state]`."""
+    if not form.factored:
+        t = form.rows
+        for state in range(form.n_states):
+            if mass[state] != 0:
+                for choice in range(t.state_ptr[state], t.state_ptr[state + 1]):
+                    flow = mass[state] * weights[t.action[choice], state]
+                    if flow != 0:
+                        for entry in range(t.row_ptr[choice], t.row_ptr[choice + 1]):
+                            out[np.uint32(t.target[entry])] += flow * t.probability[entry]
+        return
+    lattice = form.lattice
+    arrivals = np.zeros((2, lattice.places + 1, lattice.damage_max))
+    touched, slipping = np.zeros((2, lattice.places + 1), np.bool_), np.empty(lattice.damage_max)
+    for block in range(form.n_blocks - 1):
+        _depart(lattice, mass, weights, block * form.block_size, arrivals, touched, slipping)
+        _arrive(lattice, lattice.battery_max - block, arrivals, touched, out)
+    for state in range(form.n_states - 3, form.n_states):
+        out[state] += mass[state] * weights[:, state].sum()
+
+
+@inner
+def _depart(
+    lattice: Lattice,
+    mass: Floats,
+    weights: Floats,
+    first: int,
+    arrivals: Floats,
+    touched: np.ndarray,
+    slipping: Floats,
+) -> None:
+    width, tick = lattice.damage_max, 1.0 / lattice.damage_max
+    for place in range(lattice.places):
+        start = first + place * width
+        here, occupied = mass[start:], 0
+        for d in range(width):
+            occupied += here[d] != 0
+        if not occupied:
+            continue
+        slipping[:] = 0.0
+        for action in range(len(weights)):
+            there, share = lattice.move[place, action], weights[action, start:]
+            aim, touched[0, there] = arrivals[0, there], True
+            if action == WAIT:
+                for d in range(width):
+                    aim[d] += here[d] * share[d]
+            else:
+                for d in range(width):
+                    flow = here[d] * share[d]
+                    aim[d] += flow * (np.int32(width - d) * tick)
+                    slipping[d] += flow
+        count = lattice.slip_count[place]
+        for k in range(count):
+            there = lattice.slip[place, k]
+            aim, touched[1, there], part = arrivals[1, there], True, tick / count
+            for d in range(width):
+                aim[d] += slipping[d] * (np.int32(d) * part)
+
+
+@inner
+def _arrive(
+    lattice: Lattice, battery: int, arrivals: Floats, touched: np.ndarray, out: Floats
+) -> None:
+    width = lattice.damage_max
+    for slipped in range(2):
+        for place in range(lattice.places + 1):
+            if not touched[slipped, place]:
+                continue
+            start, ending = _arrival_row(lattice, place, slipped, battery)
+            flow, tile = arrivals[slipped, place], lattice.tile[place]
+            row, worn, ended = out[max(start, 0) :], lattice.next_damage[tile], 0.0
+            if start >= 0 and tile != Tile.MUD and tile != Tile.REPAIR:
+                for d in range(width):
+                    row[d] += flow[d]
+            else:
+                for d in range(width):
+                    if start >= 0 and worn[d] < width:
+                        row[np.uint32(worn[d])] += flow[d]
+                    else:
+                        ended += flow[d]
+                out[ending] += ended
+            flow[:] = 0.0
+            touched[slipped, place] = False

@@ -1,0 +1,115 @@
+"""The probability of ever reaching a set, by interval iteration.
+
+Zero and one are decided on the graph. For a maximum, end components are then merged, after which
+iteration from below and from above meet in the one fixed point (Haddad and Monmege).
+"""
+
+import numpy as np
+
+from crackworld import InputError
+from crackworld.jit import kernel
+from mdp_export import Transitions
+from mdp_export.mdp import Floats, Ints, Mask
+from mdp_export.storm import WIDEST_BOUNDS, Direction
+from shields_formal.graph import Index, attractor, components, end_components, graph_of
+
+MAX_WORK = 3e10
+"""Transitions that the iteration may visit before it gives up: about a minute's work."""
+WORK_PER_CALL = 3e7
+
+
+def reach_bounds(
+    t: Transitions, target: Mask, direction: Direction, precision: float = 1e-10
+) -> tuple[Floats, Floats]:
+    """Lower and upper bounds on the least or greatest probability of reaching `target`.
+
+    They are within the relative `precision` of each other, or as close as rounding lets them be.
+    """
+    graph, minimum = graph_of(t), direction == "min" or t.is_chain
+
+    def reaches(seeds: Mask, forced: bool, barred: Mask) -> Mask:
+        return attractor(graph, seeds, forced, barred, np.zeros(len(t.action), bool))
+
+    zero = ~reaches(target, minimum, np.zeros_like(target))
+    one = ~reaches(zero, False, target)
+    leader, internal = np.arange(t.n_states, dtype=np.int32), np.zeros(len(t.action), bool)
+    if not minimum:
+        component, internal = end_components(graph, ~(zero | one))
+        members = np.flatnonzero(component >= 0)
+        _, first, which = np.unique(component[members], return_index=True, return_inverse=True)
+        leader[members] = members[first][which]
+        # With no end component left, to avoid `zero` for certain is to reach the target.
+        owner = leader[graph.owner]
+        exits = np.flatnonzero(~internal)
+        merged = _merge(t, exits[np.argsort(owner[exits], kind="stable")], owner, leader)
+        t = Transitions(*merged)
+        graph = graph_of(t)
+        zero |= leader != np.arange(len(leader))
+        one = ~reaches(zero, True, one)
+    del graph
+
+    bounds = np.column_stack([one, ~zero]).astype(np.float64)
+    open_states = ~(zero | one)
+    order = np.flatnonzero(open_states)[::-1].copy()
+    work = int(np.diff(t.row_ptr[t.state_ptr])[order].sum()) + 1
+    done, spent = _iterate(t, order, minimum, precision, 1, bounds), 0.0
+    if not done:
+        component = components(t, open_states, np.zeros(len(t.action), bool))
+        order = order[np.argsort(component[order], kind="stable")]
+    passes = int(WORK_PER_CALL // work) + 1
+    while not done and spent < MAX_WORK:  # returning to Python now and then lets Ctrl-C through
+        done, spent = _iterate(t, order, minimum, precision, passes, bounds), spent + passes * work
+    lower, upper = bounds[leader, 0], bounds[leader, 1]
+    if (width := (upper - lower).max()) > WIDEST_BOUNDS:
+        raise InputError(
+            "This model mixes too slowly for an unbounded value: "
+            f"the bounds are still {width:.3g} apart. Ask for a bounded horizon."
+        )
+    return lower, upper
+
+
+@kernel
+def _merge(
+    t: Transitions, choices: Ints, owner: Index, leader: Index
+) -> tuple[Ints, Index, Ints, Index, Floats]:
+    """Keep `choices`, each under its new `owner`, with every target replaced by its leader."""
+    state_ptr, row_ptr = np.zeros(len(leader) + 1, np.int64), np.zeros(len(choices) + 1, np.int64)
+    target, probability, size = np.empty_like(t.target), np.empty_like(t.probability), 0
+    for index, choice in enumerate(choices):
+        state_ptr[owner[choice] + 1] += 1
+        for entry in range(t.row_ptr[choice], t.row_ptr[choice + 1]):
+            target[size], probability[size] = leader[t.target[entry]], t.probability[entry]
+            size += 1
+        row_ptr[index + 1] = size
+    action = np.zeros(len(choices), np.int32)
+    return np.cumsum(state_ptr), action, row_ptr, target[:size], probability[:size]
+
+
+@kernel
+def _iterate(
+    t: Transitions, order: Ints, minimum: bool, precision: float, passes: int, bounds: Floats
+) -> bool:
+    """Update both bounds in place, and say whether they have met or have stopped moving."""
+    for _ in range(passes):
+        close, moved = True, False
+        for state in order:
+            lower = upper = 1.0 if minimum else 0.0
+            for choice in range(t.state_ptr[state], t.state_ptr[state + 1]):
+                # A self-loop only delays, so condition on leaving: a slow leak takes one pass.
+                leaving = low = high = 0.0
+                for entry in range(t.row_ptr[choice], t.row_ptr[choice + 1]):
+                    successor, probability = np.uint32(t.target[entry]), t.probability[entry]
+                    if successor != state:
+                        leaving += probability
+                        low += probability * bounds[successor, 0]
+                        high += probability * bounds[successor, 1]
+                low, high = (low / leaving, high / leaving) if leaving > 0 else (0.0, 0.0)
+                lower = min(lower, low) if minimum else max(lower, low)
+                upper = min(upper, high) if minimum else max(upper, high)
+            lower, upper = max(lower, bounds[state, 0]), min(upper, bounds[state, 1])
+            moved |= lower != bounds[state, 0] or upper != bounds[state, 1]
+            close &= upper - lower <= precision * lower
+            bounds[state, 0], bounds[state, 1] = lower, upper
+        if close or not moved:
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""The learned multi-horizon viability shield. It never sees damage."""
