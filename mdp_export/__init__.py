@@ -1,7 +1,21 @@
 """The explicit MDP as arrays; Crackworld and other models to and from it; the bridge to Storm."""
 
+from mdp_export.checks import ModelWarning, Step
 from mdp_export.lattice import CrackworldMDP
 from mdp_export.mdp import MDP, Transitions
+from mdp_export.model_files import load_model
 from mdp_export.storm_process import StormError, storm_available
+from mdp_export.task import TASKS, load_task
 
-__all__ = ["MDP", "CrackworldMDP", "StormError", "Transitions", "storm_available"]
+__all__ = [
+    "MDP",
+    "TASKS",
+    "CrackworldMDP",
+    "ModelWarning",
+    "Step",
+    "StormError",
+    "Transitions",
+    "load_model",
+    "load_task",
+    "storm_available",
+]

@@ -32,3 +32,14 @@ def require_memory(needed: float, job: str) -> None:
         raise InputError(
             f"{job} needs about {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free."
         )
+
+
+def check_size(name: str, states: int, actions: int = 1) -> None:
+    """Refuse a model past the limits."""
+    if states > MAX_STATES:
+        raise InputError(f"{name} has {states:,} states, and the limit is {MAX_STATES:,}.")
+    if states * actions > MAX_TABLE_ENTRIES:
+        raise InputError(
+            f"{name} has {states:,} states and {actions:,} action names, and the limit on their "
+            f"product is {MAX_TABLE_ENTRIES:,}. Reuse action names between states."
+        )

@@ -42,6 +42,11 @@ class Transitions(NamedTuple):
         return np.repeat(np.arange(self.n_states, dtype=np.int32), np.diff(self.state_ptr))
 
 
+def describe_state(state: int, variables: Mapping[str, NDArray[Any]]) -> str:
+    values = ", ".join(f"{name}={column[state]}" for name, column in variables.items())
+    return f"state {state} ({values})" if values else f"state {state}"
+
+
 class MDP:
     """A finite MDP with a start distribution and a set of bad states, the label `bad`.
 
@@ -61,7 +66,9 @@ class MDP:
         rewards: Mapping[str, Floats] | None = None,
         variables: Mapping[str, NDArray[Any]] | None = None,
         name: str = "model",
+        origin: Ints | None = None,
     ) -> None:
+        self.origin = origin
         self.transitions = transitions
         self.rewards = dict(rewards or {})
         self.variables = dict(variables or {})
@@ -91,6 +98,8 @@ class MDP:
     """By name, the expected reward of each choice."""
     variables: dict[str, NDArray[Any]]
     """By name, a variable's value in each state."""
+    origin: Ints | None = None
+    """If an import added copies of states (see `copies`), the state that each one stands for."""
 
     def label(self, name: str) -> Mask:
         """The states that carry a label."""
@@ -136,8 +145,7 @@ class MDP:
 
     def state_name(self, state: int) -> str:
         """A state as messages show it: its number and its variables."""
-        values = ", ".join(f"{name}={column[state]}" for name, column in self.variables.items())
-        return f"state {state} ({values})" if values else f"state {state}"
+        return describe_state(state, self.variables)
 
     def checked_states(self, states: ArrayLike) -> Ints:
         """State numbers as an array, refusing any that the model does not have."""

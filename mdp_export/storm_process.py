@@ -93,6 +93,8 @@ def call(operation: str, **arguments: Any) -> Any:
     answer = json.loads(line)
     if answer.get("type") == "MemoryError":
         raise StormError("Storm ran out of memory. --engine sweep needs less.")
+    if answer.get("type") == "Refusal":
+        raise StormError(answer["error"])
     if "error" in answer:
         raise StormError(f"Storm: {answer['error'].strip()}")
     return answer["result"]

@@ -56,7 +56,57 @@ def solve(folder: str, direction: str, steps: list[int], unbounded: bool) -> Non
         check(f'P{direction}=? [F "target"]', "unbounded")
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {"solve": solve}
+class Refusal(Exception):
+    """A message that is ready for the user."""
+
+
+def _build(source: str, constants: dict[str, str], max_states: int) -> Any:
+    """All reachable states of a PRISM or JANI file; an update out of range gets a state."""
+    if source.endswith(".jani"):
+        program = stormpy.parse_jani_model(source)[0]
+    else:
+        program = stormpy.parse_prism_program(source, prism_compatibility=True, simplify=False)
+    if program.model_type.name not in ("MDP", "DTMC", "POMDP"):
+        raise Refusal(f"It is a {program.model_type.name}. Give an MDP, a DTMC or a POMDP.")
+    undefined = [constant.name for constant in program.constants if not constant.defined]
+    if unknown := [name for name in constants if name not in undefined]:
+        known = ", ".join(undefined) or "none"
+        raise Refusal(f"It leaves no constant {unknown[0]} open. Its open constants: {known}.")
+    if missing := [name for name in undefined if name not in constants]:
+        raise Refusal(f"No value is given for {', '.join(missing)}: use --const {missing[0]}=VALUE.")
+    for name, value in constants.items():
+        try:
+            program = stormpy.instantiate_constants(program, f"{name}={value}")[0]
+        except (RuntimeError, stormpy.exceptions.StormError):
+            kind = program.get_constant(name).type
+            raise Refusal(f"The constant {name} has the type {kind}, got {value}.") from None
+    options = stormpy.BuilderOptions(build_full=True)
+    options.set_add_out_of_bounds_state()
+    limits = stormpy.developer.ExplicitModelBuilderOptions()
+    limits.exploration_state_limit = max_states + 1
+    builder = stormpy.developer.make_explicit_model_builder
+    model = builder(program, options, exploration_options=limits).build()
+    if model.nr_states > max_states:
+        raise Refusal(f"It has more than {max_states:,} states, which is the limit.")
+    return model
+
+
+def convert(source: str, target: str, constants: dict[str, str], max_states: int) -> None:
+    """Build a PRISM, JANI or DRN file, and save it as uncompressed UMB."""
+    if source.endswith(".drn"):
+        parsing = stormpy.io.DirectEncodingParserOptions()
+        parsing.build_choice_labeling = True
+        model = stormpy.build_model_from_drn(source, options=parsing)
+    else:
+        model = _build(source, constants, max_states)
+    options = stormpy.io.UmbExportOptions()
+    options.compression = stormpy.io.CompressionMode.NO_COMPRESSION
+    options.value_type = stormpy.io.UmbExportValueType.DOUBLE
+    options.canonicize_pomdp = options.allow_choice_origins_as_actions = False
+    stormpy.io.export_to_umb(model, target, options=options)
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {"solve": solve, "convert": convert}
 
 
 def main() -> None:

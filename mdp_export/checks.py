@@ -1,0 +1,221 @@
+"""The checks that every imported model passes. Storm makes almost none of them."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crackworld.errors import InputError
+from crackworld.settings import suggestion
+from mdp_export.limits import check_size
+from mdp_export.mdp import MDP, Floats, Ints, Mask, Transitions, describe_state
+
+ROW_TOLERANCE = 1e-9
+"""A row whose sum is this close to 1 is divided by its sum. Any other row is refused."""
+SINGLE_ROW_TOLERANCE = 1e-6
+"""The same, for arrays in single precision."""
+UNNAMED = "unnamed"
+
+
+class ModelWarning(UserWarning):
+    """A model is valid, but perhaps not what its author meant."""
+
+
+class Step(NamedTuple):
+    """One transition, as a condition for `bad` sees it."""
+
+    state: int
+    action: int
+    next_state: int
+    reward: float
+    terminated: bool
+
+
+Bad = str | Collection[int] | NDArray[Any] | Callable[[Step], bool]
+"""A label or Boolean variable; state numbers or a mask; or a condition on transitions."""
+
+
+@dataclass
+class Draft:
+    """A model as it arrived: rows as in `Transitions`, with nothing checked.
+
+    A reward has parts for `"states"`, `"choices"` or `"branches"`. The action `""` has no name.
+    """
+
+    name: str
+    state_ptr: Ints
+    action: NDArray[Any]
+    actions: list[str]
+    row_ptr: Ints
+    target: NDArray[Any]
+    probability: NDArray[Any]
+    starts: Ints
+    start_weights: Floats | None = None
+    labels: dict[str, Mask] = field(default_factory=dict)
+    rewards: dict[str, dict[str, Floats]] = field(default_factory=dict)
+    variables: dict[str, NDArray[Any]] = field(default_factory=dict)
+    partially_observable: bool = False
+
+    @property
+    def n_states(self) -> int:
+        return len(self.state_ptr) - 1
+
+    def refuse_state(self, state: int, problem: str) -> NoReturn:
+        raise InputError(f"{self.name}: {describe_state(state, self.variables)} {problem}")
+
+    def refuse_choice(self, choice: int, problem: str) -> NoReturn:
+        state = int(self.state_ptr.searchsorted(choice, "right")) - 1
+        action = self.actions[self.action[choice]] or UNNAMED
+        where = describe_state(state, self.variables)
+        raise InputError(f"{self.name}: action {action} in {where} {problem}")
+
+    def refuse_entry(self, entry: int, problem: str) -> NoReturn:
+        self.refuse_choice(int(self.row_ptr.searchsorted(entry, "right")) - 1, problem)
+
+
+def check_rows(d: Draft) -> None:
+    """Refuse all but distributions over the model's states, and make each sum to 1."""
+    if d.n_states < 1:
+        raise InputError(f"{d.name} has no states.")
+    check_size(d.name, d.n_states)
+    for pointers, total in ((d.state_ptr, len(d.action)), (d.row_ptr, len(d.target))):
+        if pointers[0] != 0 or pointers[-1] != total or (pointers[1:] < pointers[:-1]).any():
+            raise InputError(f"{d.name} is damaged: its row pointers do not span its rows.")
+    if (idle := d.state_ptr[1:] == d.state_ptr[:-1]).any():
+        d.refuse_state(int(idle.argmax()), "has no action. Give it one, if only a self-loop.")
+    if d.action.min() < 0 or d.action.max() >= len(d.actions):
+        raise InputError(f"{d.name} is damaged: a choice has an action that it does not list.")
+    if (empty := d.row_ptr[1:] == d.row_ptr[:-1]).any():
+        d.refuse_choice(int(empty.argmax()), "has no transition.")
+    if d.target.min() < 0 or d.target.max() >= d.n_states:
+        entry = int(((d.target < 0) | (d.target >= d.n_states)).argmax())
+        d.refuse_entry(entry, f"leads to {d.target[entry]}, but the last state is {d.n_states - 1}.")
+    if not d.probability.min() >= 0:
+        entry = int((d.probability >= 0).argmin())
+        d.refuse_entry(entry, f"has the probability {d.probability[entry]:g}.")
+    single = d.probability.dtype in (np.float32, np.float16)
+    d.probability = d.probability.astype(np.float64, copy=False)
+    total = np.add.reduceat(d.probability, d.row_ptr[:-1])
+    error = np.abs(total - 1)
+    if (wrong := error > (SINGLE_ROW_TOLERANCE if single else ROW_TOLERANCE)).any():
+        choice = int(wrong.argmax())
+        d.refuse_choice(choice, f"has probabilities that sum to {total[choice]:.12g}, not 1.")
+    # Rows that are right to rounding keep their bits, so an export reads back as it was.
+    if (off := error > 5e-16).any():
+        d.probability = d.probability / np.where(off, total, 1).repeat(np.diff(d.row_ptr))
+    if not len(d.starts):
+        raise InputError(f"{d.name} has no initial state.")
+
+
+def name_actions(d: Draft) -> None:
+    """Order actions as they first occur, and name a state's repeats apart: `a`, `a#2`."""
+    owner = np.repeat(np.arange(d.n_states), np.diff(d.state_ptr))
+    names, action = np.unique([name or UNNAMED for name in d.actions], return_inverse=True)
+    action = action[d.action]
+    key = owner * len(names) + action
+    order = np.argsort(key, kind="stable")
+    rank, place = np.zeros(len(key), np.int64), np.arange(len(key))
+    rank[order] = place - np.maximum.accumulate(np.where(np.diff(key[order], prepend=-1), place, 0))
+    codes = rank * len(names) + action
+    first = np.full(codes.max() + 1, len(codes))
+    np.minimum.at(first, codes, place)
+    used = np.argsort(first)[: (first < len(codes)).sum()]
+    number = np.zeros(len(first), np.int32)
+    number[used] = np.arange(len(used))
+    d.action, d.actions = number[codes], []
+    taken = set(names.tolist())
+    for repeat, base in zip(*np.divmod(used, len(names)), strict=True):
+        name = f"{names[base]}#{repeat + 1}" if repeat else str(names[base])
+        while repeat and name in taken:
+            name += "#"
+        d.actions.append(name)
+
+
+def state_mask(d: Draft, states: Any, what: str) -> Mask:
+    """A mask from a mask or from state numbers."""
+    listed = isinstance(states, Iterable) and not isinstance(states, np.ndarray)
+    given = np.atleast_1d(list(states) if listed else states)
+    if given.dtype == bool and given.shape == (d.n_states,):
+        return given.copy()
+    if given.size and (given.dtype.kind not in "iu" or given.ndim > 1):
+        raise InputError(
+            f"Give {what} as state numbers or as {d.n_states} Booleans, "
+            f"got {given.dtype} of shape {given.shape}."
+        )
+    if (wrong := (given < 0) | (given >= d.n_states)).any():
+        raise InputError(f"{what} names state {given[wrong][0]}, but the last is {d.n_states - 1}.")
+    mask = np.zeros(d.n_states, bool)
+    mask[given.astype(np.int64)] = True
+    return mask
+
+
+def bad_states(d: Draft, bad: Bad) -> Mask:
+    """The states that `bad` names. A condition on transitions names none."""
+    if callable(bad):
+        return np.zeros(d.n_states, bool)
+    if not isinstance(bad, str):
+        return state_mask(d, bad, "bad")
+    known = {name: v for name, v in d.variables.items() if v.dtype == bool} | d.labels
+    if bad not in known:
+        hint = suggestion(bad, known) if known else "It has no labels at all."
+        raise InputError(f"{d.name} has no label {bad!r} for its bad states (--bad). {hint}")
+    return known[bad]
+
+
+def choice_rewards(d: Draft) -> dict[str, Floats]:
+    """By name, the expected reward of each choice."""
+    rewards = {}
+    for name, parts in d.rewards.items():
+        total = np.zeros(len(d.action)) + parts.get("choices", 0)
+        if "states" in parts:
+            total += parts["states"].repeat(np.diff(d.state_ptr))
+        if "branches" in parts:
+            total += np.add.reduceat(parts["branches"] * d.probability, d.row_ptr[:-1])
+        if not (finite := np.isfinite(total)).all():
+            d.refuse_choice(int(finite.argmin()), f"has a reward {name!r} that is not finite.")
+        rewards[name] = total
+    return rewards
+
+
+def finished(d: Draft, bad: Mask, origin: Ints | None = None) -> MDP:
+    """The MDP of a draft that has passed `check_rows`."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import breadth_first_order
+
+    check_size(d.name, d.n_states, len(d.actions))
+    rewards = choice_rewards(d)
+    rows = csr_array((d.probability, d.target, d.row_ptr), (len(d.action), d.n_states))
+    rows.sum_duplicates()
+    rows.eliminate_zeros()
+    t = Transitions(
+        np.ascontiguousarray(d.state_ptr, np.int64),
+        np.ascontiguousarray(d.action, np.int32),
+        rows.indptr.astype(np.int64, copy=False),
+        rows.indices.astype(np.int32, copy=False),
+        rows.data,
+    )
+    # One more node, with an edge to every start, makes it a search from one root.
+    targets = np.concatenate([t.target, d.starts.astype(np.int32)])
+    pointers = np.append(t.row_ptr[t.state_ptr], len(targets))
+    pointers = pointers.astype(np.min_scalar_type(-len(targets) - 2**16))
+    graph = csr_array((np.ones(len(targets)), targets, pointers), (d.n_states + 1,) * 2)
+    if not bad[breadth_first_order(graph, d.n_states, return_predecessors=False)[1:]].any():
+        message = f"No bad state of {d.name} can be reached from a start, so every risk there is 0."
+        warnings.warn(message, ModelWarning, stacklevel=3)
+    if d.partially_observable:
+        message = f"{d.name} is a POMDP. Its underlying MDP is used, in which all states are seen."
+        warnings.warn(message, ModelWarning, stacklevel=3)
+    return MDP(
+        t,
+        d.actions,
+        d.starts,
+        d.labels | {"bad": bad},
+        start_weights=d.start_weights,
+        rewards=rewards,
+        variables=d.variables,
+        name=d.name,
+        origin=origin,
+    )
