@@ -1,0 +1,85 @@
+"""Figures of predictions against exact values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from compare.calibration import Floats
+from compare.charts import legend, mark_tiles, panels, picture
+from compare.page import Picture
+from crackworld import Map
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def reliability_picture(
+    groups: Mapping[str, Mapping[str, Rows]], basis: str = "exact, simulated"
+) -> Picture:
+    """A panel for each group, and in it a line for each table of `reliability`."""
+    with panels(1, len(groups), (3.4, 3.0), sharey=True) as (figure, axes):
+        observed = False
+        for axis, (title, lines) in zip(axes[0], groups.items(), strict=True):
+            axis.plot([0, 1], [0, 1], color="#999999", linewidth=0.8)
+            for label, rows in lines.items():
+                x, y = ([row[key] for row in rows] for key in ("mean_prediction", "mean_exact"))
+                (line,) = axis.plot(x, y, label=label, linewidth=1.2)
+                sizes = [4 + 110 * row["share"] ** 0.5 for row in rows]
+                axis.scatter(x, y, sizes, line.get_color(), alpha=0.6, linewidths=0)
+                if rows and "mean_outcome" in rows[0]:
+                    observed, seen = True, [row["mean_outcome"] for row in rows]
+                    axis.plot(x, seen, "x", color=line.get_color())
+            axis.set(title=title, xlabel="predicted viability")
+        axes[0, 0].set_ylabel("exact viability")
+        legend(figure)
+        caption = (
+            "Reliability: the mean exact viability in each tenth of the predictions. Below the "
+            "diagonal, the predictor is over-confident. Larger discs hold more cases."
+        )
+        return picture(figure, caption + observed * " Crosses show the survival observed.", basis)
+
+
+def overconfidence_picture(
+    groups: Mapping[str, tuple[Map, Floats, Floats]], what: str, basis: str = "exact, simulated"
+) -> Picture:
+    """For each group's map, the mean error by cell [y, x] and by [damage, battery] bin."""
+    with panels(2, len(groups), (3.4, 2.8)) as (figure, axes):
+        grids = np.concatenate([np.ravel(grid) for _, *pair in groups.values() for grid in pair])
+        limit = np.abs(grids[np.isfinite(grids)]).max(initial=0.01)
+        scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
+        for (top, bottom), (title, (map, by_cell, by_level)) in zip(
+            axes.T, groups.items(), strict=True
+        ):
+            top.imshow(by_cell, **scale)
+            mark_tiles(top, map)
+            top.set(title=title, xlabel="x", ylabel="y", facecolor="#c9c9c9")
+            image = bottom.imshow(by_level, origin="lower", extent=(0, 1, 0, 1), **scale)
+            bottom.set(xlabel="battery", ylabel="damage", facecolor="#c9c9c9")
+        figure.colorbar(image, ax=axes, shrink=0.6, label="predicted minus exact viability")
+        caption = (
+            f"Where {what} is over-confident (red) or too cautious (blue), by cell and by battery "
+            "and damage. Grey squares have no cases. G goal, M mud, C charger, R repair, # wall."
+        )
+        return picture(figure, caption, basis)
+
+
+def hidden_damage_picture(groups: Mapping[str, Rows]) -> Picture:
+    """A panel for each group of rows with `horizon`, `length` and `hidden_damage`."""
+    with panels(1, len(groups), (3.4, 2.5)) as (figure, axes):
+        for axis, (title, rows) in zip(axes[0], groups.items(), strict=True):
+            for horizon in sorted({row["horizon"] for row in rows}):
+                points = [
+                    (r["length"], r["hidden_damage"]) for r in rows if r["horizon"] == horizon
+                ]
+                axis.plot(*zip(*points, strict=True), "o-", label=f"{horizon} steps")
+            lengths = sorted({row["length"] for row in rows})
+            axis.set(title=title, xscale="log", xlabel="window length L", ylim=(0, None))
+            axis.set_xticks(lengths, map(str, lengths))
+            axis.minorticks_off()
+        axes[0, 0].set_ylabel("hidden-damage part of Brier")
+        legend(figure)
+        caption = (
+            "The error that hidden damage forces on even the best predictor that sees the last L "
+            "observations. Each panel has its own scale."
+        )
+        return picture(figure, caption, "exact, simulated")

@@ -1,0 +1,125 @@
+"""The windows of held-out episodes, and a predictor's scores on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from compare.calibration import Floats, cross_entropy, exact_errors
+from compare.intervals import failure_range, ratio_interval
+from crackworld import Episodes, InputError, Outcome
+from mdp_export import CrackworldMDP
+
+CONFIDENCE = 0.99
+PARTS = ("chance", "hidden_damage", "learning_error")
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """One entry for each decision, episode by episode. Battery and damage are in ticks."""
+
+    step: Ints
+    episode: Ints
+    cell: Ints
+    battery: Ints
+    damage: Ints
+    to_failure: Floats  # steps until the episode fails; infinite if it does not
+    max_steps: int
+
+    @classmethod
+    def of(
+        cls,
+        episodes: Episodes,
+        max_steps: int,
+        horizons: Sequence[int],
+        only: ArrayLike | None = None,
+    ) -> Self:
+        """The windows that at least one horizon keeps, of all episodes or `only` of some."""
+        if max(horizons) > max_steps:
+            raise InputError(
+                f"max_steps = {max_steps} is below the horizon {max(horizons)}, so no prediction "
+                "can be checked. Raise max_steps."
+            )
+        seen = episodes.history
+        chosen = np.arange(len(seen.length)) if only is None else np.asarray(only)
+        lengths = np.minimum(seen.length[chosen], max_steps - min(horizons) + 1)
+        episode = chosen.repeat(lengths).astype(np.int64)
+        step = np.arange(len(episode)) - (lengths.cumsum() - lengths).repeat(lengths)
+        failed = np.isin(seen.outcome, (Outcome.FAIL_BATTERY, Outcome.FAIL_DAMAGE))
+        cell, battery, damage = (
+            column[step, episode].astype(np.int64)
+            for column in (seen.cell, seen.battery, episodes.damage)
+        )
+        to_failure = np.where(failed, seen.length, np.inf)[episode] - step
+        return cls(step, episode, cell, battery, damage, to_failure, max_steps)
+
+    def states(self, mdp: CrackworldMDP) -> Ints:
+        return mdp.state_of_ticks(self.cell, self.battery, self.damage)
+
+    def kept(self, horizon: int) -> NDArray[np.bool_]:
+        """Windows whose horizon ends within the episode's step limit, whatever their outcome."""
+        return self.step + horizon <= self.max_steps
+
+    def survived(self, horizon: int) -> NDArray[np.bool_]:
+        return self.to_failure > horizon
+
+
+def score_windows(
+    windows: Windows,
+    horizons: Sequence[int],
+    prediction: ArrayLike,
+    exact: ArrayLike,
+    *,
+    tau: float = 0.8,
+    comparisons: int = 1,
+    best: ArrayLike | None = None,
+) -> list[dict[str, Any]]:
+    """One row a horizon, from predictions and exact values [horizon, window].
+
+    Intervals are at 99%. That of `mean_outcome` holds over `comparisons` rows at once, and the
+    others resample whole episodes. `best`, the exact best prediction from each window, adds the
+    three parts of the Brier score.
+    """
+    rows = []
+    for index, horizon in enumerate(horizons):
+        kept = windows.kept(horizon)
+        p, v = (np.asarray(values)[index][kept].astype(float) for values in (prediction, exact))
+        y = windows.survived(horizon)[kept].astype(np.float64)
+        _, episode = np.unique(windows.episode[kept], return_inverse=True)
+        sizes = np.bincount(episode)
+        row = {"horizon": horizon, "episodes": len(sizes)} | exact_errors(p, v, tau=tau)
+        row |= _agreement(y, v, horizon, (1 - CONFIDENCE) / comparisons)
+
+        terms = {"bias": p - v, "mae": np.abs(p - v), "rmse": (p - v) ** 2}
+        terms |= {"brier": (p - y) ** 2, "brier_floor": (v - y) ** 2}
+        terms |= {"bce": cross_entropy(p, y), "bce_floor": cross_entropy(v, y)}
+        if best is not None:
+            w = np.asarray(best)[index][kept]
+            terms |= dict(zip(PARTS, (v * (1 - v), (v - w) ** 2, (w - p) ** 2), strict=True))
+        sums = np.array([np.bincount(episode, term) for term in terms.values()])
+        figures = [sums.sum(axis=1) / len(p), *ratio_interval(sums, sizes, CONFIDENCE)]
+        for name, values in zip(terms, np.transpose(figures), strict=True):
+            mean, low, high = (np.sqrt(values) if name == "rmse" else values).tolist()
+            row |= {name: mean, f"{name}_low": low, f"{name}_high": high}
+        if best is not None:
+            row["brier_parts"] = total = sum(row[part] for part in PARTS)
+            row["parts_add_up"] = row["brier_low"] - 1e-12 <= total <= row["brier_high"] + 1e-12
+        rows.append(row)
+    return rows
+
+
+def _agreement(survived: Floats, exact: Floats, horizon: int, error: float) -> dict[str, Any]:
+    """Observed survival, with an interval that holds the mean exact value if that is right."""
+    count, expected, failures = len(exact), (1 - exact).sum(), (1 - survived).sum()
+    fewest, most = failure_range(1 - exact, horizon, error)
+    mean = float(survived.mean())
+    return {
+        "mean_outcome": mean,
+        "outcome_low": max(0.0, mean - (expected - fewest) / count),
+        "outcome_high": min(1.0, mean + (most - expected) / count),
+        "agrees": bool(fewest <= failures <= most),
+    }
