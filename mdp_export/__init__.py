@@ -1,8 +1,10 @@
 """The explicit MDP as arrays; Crackworld and other models to and from it; the bridge to Storm."""
 
-from mdp_export.checks import ModelWarning, Step
+from mdp_export.arrays import from_arrays
+from mdp_export.checks import ModelWarning
+from mdp_export.gym_tables import from_gymnasium
 from mdp_export.lattice import CrackworldMDP
-from mdp_export.mdp import MDP, Transitions
+from mdp_export.mdp import MDP, Step, Transitions
 from mdp_export.model_files import load_model
 from mdp_export.storm_process import StormError, storm_available
 from mdp_export.task import TASKS, load_task
@@ -15,6 +17,8 @@ __all__ = [
     "Step",
     "StormError",
     "Transitions",
+    "from_arrays",
+    "from_gymnasium",
     "load_model",
     "load_task",
     "storm_available",

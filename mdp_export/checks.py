@@ -1,9 +1,11 @@
 """The checks that every imported model passes. Storm makes almost none of them."""
 
+import operator
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from crackworld.errors import InputError
 from crackworld.settings import suggestion
 from mdp_export.limits import check_size
-from mdp_export.mdp import MDP, Floats, Ints, Mask, Transitions, describe_state
+from mdp_export.mdp import MDP, Floats, Ints, Mask, Step, Transitions, describe_state
 
 ROW_TOLERANCE = 1e-9
 """A row whose sum is this close to 1 is divided by its sum. Any other row is refused."""
@@ -24,18 +26,12 @@ class ModelWarning(UserWarning):
     """A model is valid, but perhaps not what its author meant."""
 
 
-class Step(NamedTuple):
-    """One transition, as a condition for `bad` sees it."""
-
-    state: int
-    action: int
-    next_state: int
-    reward: float
-    terminated: bool
-
-
 Bad = str | Collection[int] | NDArray[Any] | Callable[[Step], bool]
-"""A label or Boolean variable; state numbers or a mask; or a condition on transitions."""
+"""A label or Boolean variable; state numbers or a mask; or a condition on transitions. As text,
+state numbers read `"5,7"` and a condition reads `"reward<=-10"`."""
+
+COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+COMPARISONS |= {"=": operator.eq, "==": operator.eq}
 
 
 @dataclass
@@ -92,7 +88,9 @@ def check_rows(d: Draft) -> None:
         d.refuse_choice(int(empty.argmax()), "has no transition.")
     if d.target.min() < 0 or d.target.max() >= d.n_states:
         entry = int(((d.target < 0) | (d.target >= d.n_states)).argmax())
-        d.refuse_entry(entry, f"leads to {d.target[entry]}, but the last state is {d.n_states - 1}.")
+        d.refuse_entry(
+            entry, f"leads to {d.target[entry]}, but the last state is {d.n_states - 1}."
+        )
     if not d.probability.min() >= 0:
         entry = int((d.probability >= 0).argmin())
         d.refuse_entry(entry, f"has the probability {d.probability[entry]:g}.")
@@ -152,9 +150,37 @@ def state_mask(d: Draft, states: Any, what: str) -> Mask:
     return mask
 
 
+def set_starts(d: Draft, starts: Any) -> None:
+    """Take state numbers or a mask, which stand for a uniform start, or a distribution."""
+    weights = np.asarray(starts)
+    if weights.dtype.kind != "f" or not weights.size:
+        d.starts = np.flatnonzero(state_mask(d, starts, "starts"))
+        if weights.size == d.n_states > 2 and weights.dtype != bool and weights.sum() == 1:
+            raise InputError("starts looks like a distribution. Give that as floats.")
+        return
+    if weights.shape != (d.n_states,) or weights.min() < 0 or not abs(weights.sum() - 1) <= 1e-6:
+        raise InputError(f"A start distribution has {d.n_states} probabilities that sum to 1.")
+    d.starts = np.flatnonzero(weights)
+    d.start_weights = weights[d.starts].astype(np.float64)
+
+
+def parse_bad(d: Draft, bad: Bad) -> Bad:
+    """The state numbers or the condition that a text spells, if it is not a label."""
+    if not isinstance(bad, str) or bad in d.labels:
+        return bad
+    if re.fullmatch(r"\s*\d{1,18}(\s*,\s*\d{1,18})*\s*", bad):
+        return [int(state) for state in bad.split(",")]
+    if match := re.fullmatch(r"reward([<>=]=?)(-?\d+\.?\d*)", bad.replace(" ", "")):
+        if not d.rewards:
+            raise InputError(f"{d.name} has no rewards, so {bad!r} cannot say what is bad.")
+        compare, level = COMPARISONS[match[1]], float(match[2])
+        return lambda step: bool(compare(step.reward, level))
+    return bad
+
+
 def bad_states(d: Draft, bad: Bad) -> Mask:
     """The states that `bad` names. A condition on transitions names none."""
-    if callable(bad):
+    if callable(bad := parse_bad(d, bad)):
         return np.zeros(d.n_states, bool)
     if not isinstance(bad, str):
         return state_mask(d, bad, "bad")
@@ -180,7 +206,7 @@ def choice_rewards(d: Draft) -> dict[str, Floats]:
     return rewards
 
 
-def finished(d: Draft, bad: Mask, origin: Ints | None = None) -> MDP:
+def finished(d: Draft, bad: Mask) -> MDP:
     """The MDP of a draft that has passed `check_rows`."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import breadth_first_order
@@ -217,5 +243,4 @@ def finished(d: Draft, bad: Mask, origin: Ints | None = None) -> MDP:
         rewards=rewards,
         variables=d.variables,
         name=d.name,
-        origin=origin,
     )

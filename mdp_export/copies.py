@@ -4,59 +4,49 @@ Such a transition enters a copy of its target. A bad copy acts as its original d
 copy absorbs. Copies come after the model's own states, which keep their numbers.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
-from mdp_export.checks import Bad, Draft, Step, bad_states, choice_rewards, finished
-from mdp_export.mdp import MDP, Ints, Mask
+from mdp_export.checks import Bad, Draft, bad_states, choice_rewards, finished, parse_bad
+from mdp_export.mdp import MDP, Ints, Mask, Step
 
 
 def with_bad(d: Draft, bad: Bad, terminated: Mask | None = None) -> MDP:
-    """The MDP of a checked draft. `terminated` marks the entries that end an episode.
-
-    Afterwards the first entries of `d.target` say which state each original entry enters.
-    """
+    """The MDP of a draft that has passed `check_rows`. `terminated` marks its ending entries."""
+    bad = parse_bad(d, bad)
     mask, possible = bad_states(d, bad), d.probability > 0
     if not callable(bad) and terminated is None:
         return finished(d, mask)
     ends = np.zeros(len(d.target), bool) if terminated is None else terminated
     choice = np.repeat(np.arange(len(d.action)), np.diff(d.row_ptr))
     source = np.repeat(np.arange(d.n_states), np.diff(d.state_ptr))[choice]
-    fails = _matching(d, bad, source, choice, ends) if callable(bad) else np.zeros_like(ends)
-    # A state that only loops, unrewarded and without fault, is already an ending.
-    active = (d.target != source) | fails
-    for parts in d.rewards.values():
-        active |= parts.get("branches", 0) != 0
-    ends = ends & np.isin(d.target, source[active & possible])
-    moved = (fails | ends) & possible
-    if not moved.any():
-        return finished(d, mask)
-
-    kinds = (d.target.astype(np.int64) * 2 + fails) * 2 + ends
-    keys, which = np.unique(kinds[moved], return_inverse=True)
-    original, is_bad, is_ended = keys // 4, keys & 2 > 0, keys & 1 > 0
-    own = d.n_states
-    d.target = d.target.astype(np.int64)
-    d.target[moved] = own + which
-    _append(d, original, is_ended)
-    origin = np.concatenate([np.arange(own), original])
-    d.labels = {name: values[origin] for name, values in d.labels.items()}
-    d.variables = {name: values[origin] for name, values in d.variables.items()}
-    return finished(d, np.concatenate([mask, mask[original] | is_bad]), origin)
-
-
-def _matching(
-    d: Draft, condition: Callable[[Step], bool], source: Ints, choice: Ints, ends: Mask
-) -> Mask:
-    """The entries that meet a condition. It sees the model's first reward."""
     reward = np.zeros(len(source))
-    if d.rewards:
+    if d.rewards:  # a step shows the model's first reward
         name, parts = next(iter(d.rewards.items()))
         reward = parts["branches"] if "branches" in parts else choice_rewards(d)[name][choice]
     columns = (source, d.action[choice], d.target, reward, ends)
-    steps = map(Step._make, zip(*(column.tolist() for column in columns), strict=True))
-    return np.fromiter(map(condition, steps), bool, len(source))
+    steps = list(map(Step._make, zip(*(c[possible].tolist() for c in columns), strict=True)))
+    fails = np.zeros_like(ends)
+    if callable(bad):
+        fails[possible] = [bool(bad(step)) for step in steps]
+    # A state that only loops, unrewarded and without fault, is an ending already.
+    active = source[possible & ((d.target != source) | fails | (reward != 0))]
+    ends = ends & possible & (fails | np.isin(d.target, active))
+
+    moved, origin = fails | ends, None
+    d.target = d.target.astype(np.int64)
+    keys, which = np.unique((d.target * 4 + fails * 2 + ends)[moved], return_inverse=True)
+    d.target[moved] = d.n_states + which
+    entered = dict(zip(steps, d.target[possible].tolist(), strict=True))
+    if len(keys):
+        origin = np.concatenate([np.arange(d.n_states), keys // 4])
+        mask = mask[origin]
+        mask[d.n_states :] |= keys & 2 > 0
+        _append(d, keys // 4, keys & 1 > 0)
+        d.labels = {name: values[origin] for name, values in d.labels.items()}
+        d.variables = {name: values[origin] for name, values in d.variables.items()}
+    mdp = finished(d, mask)
+    mdp.origin, mdp.entered = origin, None if terminated is None else entered
+    return mdp
 
 
 def _spans(pointers: Ints, rows: Ints) -> tuple[Ints, Ints]:

@@ -42,6 +42,16 @@ class Transitions(NamedTuple):
         return np.repeat(np.arange(self.n_states, dtype=np.int32), np.diff(self.state_ptr))
 
 
+class Step(NamedTuple):
+    """One transition, as a condition for `bad` sees it."""
+
+    state: int
+    action: int
+    next_state: int
+    reward: float
+    terminated: bool
+
+
 def describe_state(state: int, variables: Mapping[str, NDArray[Any]]) -> str:
     values = ", ".join(f"{name}={column[state]}" for name, column in variables.items())
     return f"state {state} ({values})" if values else f"state {state}"
@@ -66,9 +76,7 @@ class MDP:
         rewards: Mapping[str, Floats] | None = None,
         variables: Mapping[str, NDArray[Any]] | None = None,
         name: str = "model",
-        origin: Ints | None = None,
     ) -> None:
-        self.origin = origin
         self.transitions = transitions
         self.rewards = dict(rewards or {})
         self.variables = dict(variables or {})
@@ -100,6 +108,8 @@ class MDP:
     """By name, a variable's value in each state."""
     origin: Ints | None = None
     """If an import added copies of states (see `copies`), the state that each one stands for."""
+    entered: dict[Step, int] | None = None
+    """For a Gymnasium table, the state that each of its transitions enters."""
 
     def label(self, name: str) -> Mask:
         """The states that carry a label."""

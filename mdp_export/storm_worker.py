@@ -73,7 +73,9 @@ def _build(source: str, constants: dict[str, str], max_states: int) -> Any:
         known = ", ".join(undefined) or "none"
         raise Refusal(f"It leaves no constant {unknown[0]} open. Its open constants: {known}.")
     if missing := [name for name in undefined if name not in constants]:
-        raise Refusal(f"No value is given for {', '.join(missing)}: use --const {missing[0]}=VALUE.")
+        raise Refusal(
+            f"No value is given for {', '.join(missing)}: use --const {missing[0]}=VALUE."
+        )
     for name, value in constants.items():
         try:
             program = stormpy.instantiate_constants(program, f"{name}={value}")[0]

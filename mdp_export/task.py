@@ -1,5 +1,6 @@
 """Any task by its name on the command line."""
 
+import json
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -10,12 +11,20 @@ from crackworld.files import StrPath
 from crackworld.rules import Rounding
 from crackworld.settings import suggestion
 from mdp_export.checks import Bad
+from mdp_export.gym_tables import from_gymnasium
 from mdp_export.lattice import CrackworldMDP
 from mdp_export.mdp import MDP
-from mdp_export.model_files import FORMATS, Constants, load_model
+from mdp_export.model_files import FORMATS, Constants, load_model, parse_constants
 
 TASKS = ("corridor", "dpm", "drone", "drone-b")
 """The benchmarks of Heck et al."""
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def load_task(
@@ -33,6 +42,13 @@ def load_task(
     """
     text = str(task)
     key, suffix = text.strip().lower().replace("_", "-"), Path(text).suffix.lower()
+    if key.startswith("gym:"):
+        if settings:
+            raise InputError("Give an environment's arguments with --const, not --set.")
+        arguments = constants
+        if not isinstance(arguments, Mapping):
+            arguments = {name: _literal(v) for name, v in parse_constants(constants).items()}
+        return from_gymnasium(text.strip()[4:], bad, **arguments)
     if key.replace("-", "_") in SCENARIOS or suffix == ".map":
         if constants:
             raise InputError("Crackworld has no constants. Change its settings with --set.")

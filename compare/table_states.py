@@ -1,0 +1,103 @@
+"""The states that the rows of a table name: by a `state` column, or by the model's variables."""
+
+import numpy as np
+
+from compare.table_files import Table
+from mdp_export import MDP, CrackworldMDP
+from mdp_export.lattice import OffLattice
+from mdp_export.mdp import Ints
+
+COORDINATES = ("x", "y", "battery", "damage")
+
+
+def variable_names(mdp: MDP) -> tuple[str, ...]:
+    return COORDINATES if isinstance(mdp, CrackworldMDP) else tuple(mdp.variables)
+
+
+def _given(table: Table, mdp: MDP) -> list[str]:
+    return [name for name in variable_names(mdp) if name in table]
+
+
+def _numbered(table: Table, mdp: MDP) -> bool:
+    return "state" in table and "state" not in variable_names(mdp)
+
+
+def _numbers(table: Table, mdp: MDP) -> Ints:
+    """The `state` column. Variables beside it must agree, or it numbers another model."""
+    states = table.whole("state", mdp.n_states - 1)
+    if isinstance(mdp, CrackworldMDP):
+        values, free = mdp.coordinates(states), states >= mdp.running
+    else:
+        values, free = {name: v[states] for name, v in mdp.variables.items()}, np.False_
+    for name in _given(table, mdp):
+        wrong = (np.abs(table.numbers(name) - values[name]) > 1e-6) & ~free
+        if wrong.any():
+            row = int(wrong.argmax())
+            table.refuse(row, f"{name} contradicts {mdp.state_name(states[row])}.")
+    return states
+
+
+def _on_lattice(table: Table, mdp: CrackworldMDP, defaults: dict[str, float]) -> Ints:
+    columns = [defaults[name] if name in defaults else table.numbers(name) for name in COORDINATES]
+    try:
+        return mdp.state_of(*columns)
+    except OffLattice as error:
+        table.refuse(error.index, str(error))
+
+
+def state_groups(table: Table, mdp: MDP) -> tuple[Ints, Ints]:
+    """Group states by the columns that the table has: the group of each row, and of each state.
+
+    Groups are numbered below `n_states`.
+    """
+    everything, given = np.arange(mdp.n_states), _given(table, mdp)
+    if _numbered(table, mdp):
+        rows = _numbers(table, mdp)
+        if mdp.origin is None:
+            return rows, everything
+        return rows, np.where(np.isin(everything, rows), everything, mdp.origin)
+    if isinstance(mdp, CrackworldMDP):
+        defaults = {name: v for name, v in (("battery", 1.0), ("damage", 0.0)) if name not in given}
+        rows = _on_lattice(table, mdp, defaults)
+        groups = everything[: mdp.running].reshape(mdp.rules.battery_max, len(mdp.cells), -1)
+        if "battery" in defaults:
+            groups[:] = groups[:1]
+        if "damage" in defaults:
+            groups[:] = groups[:, :, :1]
+        return rows, everything
+    if not given:
+        names = ", ".join(variable_names(mdp))
+        table.missing("a column state" + (f", or the model's variables ({names})" if names else ""))
+
+    columns = {name: table.numbers(name) for name in given}
+    rows, states, found = np.int64(0), np.int64(0), np.True_
+    for name, cells in columns.items():
+        values, code = np.unique(mdp.variables[name], return_inverse=True)
+        at = values.searchsorted(cells).clip(max=len(values) - 1)
+        keys, states = np.unique(states * len(values) + code, return_inverse=True)
+        wanted = rows * len(values) + at
+        rows = keys.searchsorted(wanted).clip(max=len(keys) - 1)
+        found = found & (values[at] == cells) & (keys[rows] == wanted)
+    table.check(
+        ~found,
+        lambda row: (
+            f"{mdp.name} has no state with "
+            + ", ".join(f"{name}={cells[row]:g}" for name, cells in columns.items())
+            + "."
+        ),
+    )
+    return rows, states
+
+
+def states_of(table: Table, mdp: MDP) -> Ints:
+    """The one state that each row names."""
+    if _numbered(table, mdp):
+        return _numbers(table, mdp)
+    if isinstance(mdp, CrackworldMDP):
+        return _on_lattice(table, mdp, {})
+    rows, groups = state_groups(table, mdp)
+    own = groups if mdp.origin is None else groups[: mdp.origin.max() + 1]
+    _, first, sizes = np.unique(own, return_index=True, return_counts=True)
+    lacking = ", ".join(name for name in variable_names(mdp) if name not in table) or "state"
+    table.check(sizes[rows] > 1, lambda row: f"{sizes[rows[row]]} states match. Add {lacking}.")
+    return first[rows]
