@@ -6,12 +6,20 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import rel_entr
 
-Floats = NDArray[np.float64]
+from crackworld import InputError
+from mdp_export import CrackworldMDP
+from mdp_export.mdp import Floats
 
+LEVEL_BINS = 10
 CLIP = 1e-7
 """Logarithmic scores move a prediction this far from 0 and 1, where they would be infinite."""
 ROUNDING = 1e-9
 """A value this close below τ is τ, so that the engines' rounding decides nothing."""
+
+
+def check_tau(tau: float) -> None:
+    if not 0 <= tau <= 1:
+        raise InputError(f"The threshold tau is a probability from 0 to 1, got {tau}.")
 
 
 def cross_entropy(prediction: Floats, target: Floats) -> Floats:
@@ -87,15 +95,20 @@ def reliability(
     ]
 
 
-def error_grid(
-    error: Floats,
-    row: NDArray[np.integer],
-    column: NDArray[np.integer],
-    shape: tuple[int, int],
-    weight: Floats | None = None,
-) -> Floats:
-    """The mean error in each square of a grid; NaN where nothing falls."""
-    index, size = row * shape[1] + column, shape[0] * shape[1]
-    w = np.ones(len(error)) if weight is None else weight
-    with np.errstate(invalid="ignore"):
-        return (np.bincount(index, error * w, size) / np.bincount(index, w, size)).reshape(shape)
+def error_grids(
+    mdp: CrackworldMDP, states: NDArray[np.int64], error: Floats, weight: Floats | None = None
+) -> tuple[Floats, Floats]:
+    """The mean error by cell [y, x] and by [damage, battery] bin; NaN where no state falls."""
+    running = states < mdp.running
+    cell, battery, damage = mdp.ticks_of_state(states[running])
+    w = np.ones(len(cell)) if weight is None else weight[running]
+
+    def grid(index: NDArray[np.int64], rows: int, columns: int) -> Floats:
+        total, mass = (np.bincount(index, x, rows * columns) for x in (error[running] * w, w))
+        with np.errstate(invalid="ignore"):
+            return np.asarray(total / mass).reshape(rows, columns)
+
+    top, width, map = mdp.rules.battery_max, mdp.rules.damage_max, mdp.world.map
+    rows, columns = min(LEVEL_BINS, width), min(LEVEL_BINS, top)
+    level = damage * rows // width * columns + (battery - 1) * columns // top
+    return grid(cell, map.height, map.width), grid(level, rows, columns)

@@ -1,16 +1,96 @@
-"""Figures of predictions against exact values."""
+"""Tables and figures of predictions against exact values."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from compare.calibration import Floats
 from compare.charts import legend, mark_tiles, panels, picture
-from compare.page import Picture
+from compare.page import Picture, Table, estimate
 from crackworld import Map
+from mdp_export.mdp import Floats
 
 Rows = Sequence[Mapping[str, Any]]
+
+
+def _with_intervals(rows: Rows, names: Sequence[str]) -> list[dict[str, Any]]:
+    return [
+        dict(row)
+        | {n: estimate(row.get(n), row.get(f"{n}_low"), row.get(f"{n}_high")) for n in names}
+        for row in rows
+    ]
+
+
+def error_table(rows: Rows, keys: Mapping[str, str], basis: str = "exact, simulated") -> Table:
+    """The rows of `exact_errors`, led by the columns `keys`."""
+    columns = {
+        **keys,
+        "horizon": "H",
+        "mean_prediction": "mean predicted",
+        "mean_exact": "mean exact",
+        "bias": "bias",
+        "mae": "mean error",
+        "rmse": "RMS error",
+        "constant_rmse": "RMS error of a constant",
+        "max_overestimate": "largest over\N{SOFT HYPHEN}estimate",
+        "kl": "KL",
+        "false_safe_rate": "false-safe rate",
+        "false_alarm_rate": "false-alarm rate",
+    }
+    caption = (
+        "Errors against the exact viability over H steps. Bias is predicted minus exact. The "
+        "false-safe rate is the share of cases with an exact value below τ that are predicted at "
+        "or above it, and the false-alarm rate is the reverse; a dash means no such case."
+    )
+    if any("rmse_low" in row for row in rows):
+        caption += " The 99% intervals resample whole episodes."
+    return Table(_with_intervals(rows, ("bias", "rmse")), columns, caption, basis)
+
+
+def outcome_table(rows: Rows, keys: Mapping[str, str]) -> Table:
+    """The scores of `score_windows` against what happened."""
+    shown = _with_intervals(rows, ("brier", "bce"))
+    for row in shown:
+        row["mean_outcome"] = estimate(
+            *map(row.get, ("mean_outcome", "outcome_low", "outcome_high"))
+        )
+    columns = {
+        **keys,
+        "horizon": "H",
+        "count": "windows",
+        "mean_exact": "mean exact",
+        "mean_outcome": "observed survival",
+        "agrees": "agree",
+        "brier": "Brier",
+        "brier_floor": "Brier floor",
+        "bce": "BCE",
+        "bce_floor": "BCE floor",
+    }
+    caption = (
+        "Scores against what happened, with 99% intervals. Those of observed survival hold for "
+        "all rows at once. A floor is the score that the exact values themselves reach."
+    )
+    return Table(shown, columns, caption, "exact, simulated", digits=4)
+
+
+def brier_table(rows: Rows, keys: Mapping[str, str], third: str = "learning error") -> Table:
+    """The three parts of the Brier score, from `score_windows` with `best`."""
+    columns = {
+        **keys,
+        "horizon": "H",
+        "chance": "chance",
+        "hidden_damage": "hidden damage",
+        "learning_error": third,
+        "brier_parts": "sum",
+        "brier": "Brier score",
+        "parts_add_up": "sum in interval",
+    }
+    caption = (
+        "The Brier score in three parts. Chance remains even if the state is known. Hidden damage "
+        "is what the best predictor loses by seeing only a window. The 99% interval resamples "
+        "whole episodes."
+    )
+    return Table(_with_intervals(rows, ("brier",)), columns, caption, "exact, simulated", digits=4)
 
 
 def reliability_picture(

@@ -81,6 +81,18 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Content:
+    """What a preset of the report found: its page's parts, and the rows of its result files."""
+
+    lead: str
+    findings: list[str]
+    sections: list[Section]
+    shields: list[dict[str, Any]]
+    calibration: list[dict[str, Any]]
+    extra: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Page:
     title: str
     lead: str

@@ -7,15 +7,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from compare.calibration import Floats, cross_entropy, exact_errors
+from compare.calibration import cross_entropy, exact_errors
 from compare.intervals import failure_range, ratio_interval
 from crackworld import Episodes, InputError, Outcome
 from mdp_export import CrackworldMDP
+from mdp_export.mdp import Floats, Ints
 
 CONFIDENCE = 0.99
 PARTS = ("chance", "hidden_damage", "learning_error")
-
-Ints = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

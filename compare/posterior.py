@@ -1,0 +1,166 @@
+"""The exact posterior over hidden damage, given a window of observations and actions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from crackworld import History, Tile
+from crackworld.jit import kernel
+from crackworld.rules import WAIT, Rules
+from mdp_export import CrackworldMDP
+from mdp_export.mdp import Floats, Ints
+from shields_formal.sweeps import Sweeps
+
+
+class Flow:
+    """Where a policy that sees no damage takes the agent, over all steps of an episode.
+
+    `outcomes` are exact, and `visits` is the expected number of decisions in each state. The
+    `horizons` and window `lengths` are those that `best_prediction` will be asked about.
+    """
+
+    def __init__(
+        self,
+        mdp: CrackworldMDP,
+        policy: Floats,
+        max_steps: int,
+        horizons: Sequence[int] = (),
+        lengths: Sequence[int] = (),
+    ) -> None:
+        self.mdp, self._policy, self._sweeps = mdp, policy, Sweeps(mdp)
+        self._last_steps = [max_steps - horizon for horizon in horizons]
+        wanted = {last - length for last in self._last_steps for length in lengths}
+        self._visits_until: dict[int, Floats] = {}
+        mass, spare = self._sweeps.start(), np.zeros(mdp.n_states)
+        self.visits = np.zeros(mdp.n_states)
+        for step in range(max_steps):
+            self._sweeps.push(mass, policy, out=spare)
+            _move(mass, self.visits)
+            mass, spare = spare, mass
+            if step in wanted:
+                self._visits_until[step] = self.visits.copy()
+        self.visits[mdp.absorbing] = 0
+        labels = {"success": "goal", "fail_battery": "fail_battery", "fail_damage": "fail_damage"}
+        masks = {name: mdp.label(label) for name, label in labels.items()}
+        masks["timeout"] = ~mdp.absorbing
+        self.outcomes = {name: min(1.0, float(mass[mask].sum())) for name, mask in masks.items()}
+
+    def best_prediction(
+        self, history: History, step: ArrayLike, episode: ArrayLike, values: Floats, length: int
+    ) -> Floats:
+        """E[values | window] as [horizon, window], for `values[horizon, state]`.
+
+        A window is the last `length` observations up to `step`, each with the action that led to
+        it. It does not show the time, so its prior is the occupancy at its first observation,
+        summed over all times at which the horizon keeps it. Where that horizon drops the window,
+        the entry means nothing.
+        """
+        mdp = self.mdp
+        last, episode = np.asarray(step, np.int64), np.asarray(episode, np.int64)
+        first = np.maximum(last - length + 1, 0)
+        # A window that shows the episode's start has the action -1, and its damage is known.
+        arrival = np.where(first > 0, history.action[first - 1, episode], -1)
+        first_row, last_row = (
+            mdp.state_of_ticks(history.cell[t, episode], history.battery[t, episode], 0)
+            for t in (first, last)
+        )
+        result = np.empty((len(values), len(last)))
+        for action in np.unique(arrival).tolist():
+            chosen = np.flatnonzero(arrival == action)
+            _expect(
+                mdp.rules, history.cell, history.battery, history.action, chosen, episode,
+                first, last, first_row, last_row, self._prior(action, length),
+                np.ascontiguousarray(values), result,
+            )  # fmt: skip
+        return result
+
+    def _prior(self, action: int, length: int) -> Floats:
+        """[horizon, state]: the expected number of kept windows that begin with this arrival."""
+        prior = np.zeros((len(self._last_steps), self.mdp.n_states))
+        if action < 0:
+            prior[:] = self._sweeps.start()
+            return prior
+        weights = np.zeros(self._policy.shape, order="F")
+        weights[:, action] = self._policy[:, action]
+        for row, last in zip(prior, self._last_steps, strict=True):
+            if last >= length:
+                self._sweeps.push(self._visits_until[last - length], weights, out=row)
+        return prior
+
+
+@kernel
+def _move(mass: Floats, total: Floats) -> None:
+    """Add `mass` to `total` and clear it, writing only where there is any."""
+    for first in range(0, len(mass), 64):
+        part, out, occupied = mass[first : first + 64], total[first : first + 64], 0
+        for i in range(len(part)):
+            occupied += part[i] != 0
+        for i in range(len(part) if occupied else 0):
+            out[i] += part[i]
+            part[i] = 0.0
+
+
+@kernel
+def step_likelihood(
+    rules: Rules, cell: int, battery: int, action: int, there: int, after: int
+) -> tuple[float, float]:
+    """The probability of an observed step if the agent holds its course, and if it slips."""
+    tile = rules.tile[there]
+    held = 1.0 * (
+        rules.move[cell, action] == there and rules.next_battery[tile, 0, battery] == after
+    )
+    if action == WAIT:
+        return held, held
+    slipped = 0.0
+    for k in range(rules.slip_count[cell]):
+        if rules.slip[cell, k] == there and rules.next_battery[tile, 1, battery] == after:
+            slipped += 1 / rules.slip_count[cell]
+    return held, slipped
+
+
+@kernel
+def _expect(
+    rules: Rules,
+    cell: NDArray[np.int32],
+    battery: NDArray[np.int32],
+    action: NDArray[np.int8],
+    chosen: Ints,
+    episode: Ints,
+    first: Ints,
+    last: Ints,
+    first_row: Ints,
+    last_row: Ints,
+    prior: Floats,
+    values: Floats,
+    result: Floats,
+) -> None:
+    """Filter each chosen window along the damage axis. The policy's own odds cancel out."""
+    width, horizons = rules.damage_max, len(prior)
+    belief, moved = np.empty((horizons, width)), np.empty(width + 1)
+    for i in chosen:
+        e = episode[i]
+        for h in range(horizons):
+            for d in range(width):
+                belief[h, d] = prior[h, first_row[i] + d]
+        for t in range(first[i], last[i]):
+            there = cell[t + 1, e]
+            held, slipped = step_likelihood(
+                rules, cell[t, e], battery[t, e], action[t, e], there, battery[t + 1, e]
+            )
+            slope, tile = (slipped - held) / width, rules.tile[there]
+            for h in range(horizons):
+                for d in range(width):
+                    belief[h, d] *= held + slope * np.int32(d)
+                if tile == Tile.MUD or tile == Tile.REPAIR:
+                    moved[:] = 0.0  # its last entry takes the damage failures, which did not occur
+                    for d in range(width):
+                        moved[rules.next_damage[tile, d]] += belief[h, d]
+                    for d in range(width):
+                        belief[h, d] = moved[d]
+        for h in range(horizons):
+            total = weighted = 0.0
+            for d in range(width):
+                total += belief[h, d]
+                weighted += belief[h, d] * values[h, last_row[i] + d]
+            result[h, i] = weighted / total
