@@ -1,1 +1,32 @@
-"""The learned multi-horizon viability shield. It never sees damage."""
+"""Learned viability prediction and shielded planning. Nothing here sees damage or the true model."""
+
+from shields_learned.fitting import check_device
+from shields_learned.frames import decision_points, survival_labels
+from shields_learned.freezing import Frozen, freeze
+from shields_learned.learned import Learned
+from shields_learned.live import LiveController
+from shields_learned.planner import is_memoryless
+from shields_learned.rules import Rule, named_rule
+from shields_learned.settings import LearnedSettings, split_settings
+from shields_learned.storage import load_learned, save_learned
+from shields_learned.training import fit_targets, recalibrate, train
+
+__all__ = [
+    "Frozen",
+    "Learned",
+    "LearnedSettings",
+    "LiveController",
+    "Rule",
+    "check_device",
+    "decision_points",
+    "fit_targets",
+    "freeze",
+    "is_memoryless",
+    "load_learned",
+    "named_rule",
+    "recalibrate",
+    "save_learned",
+    "split_settings",
+    "survival_labels",
+    "train",
+]

@@ -1,0 +1,128 @@
+"""The planner: each action's imagined return and predicted viability, for many decisions at once."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crackworld import Settings
+from crackworld.jit import in_parallel, kernel
+from crackworld.rng import bits, stream_keys
+from shields_learned.frames import RUNNING, SUCCEEDED, Frames, without_action
+from shields_learned.learned import Learned
+from shields_learned.rules import Floats, Mask, Rule, action_viability, verdict
+from shields_learned.world_model import Words
+
+FRAMES_AT_ONCE = 100_000
+"""Imagined frames held at a time: few enough to stay in the processor's cache."""
+DECISIONS_PER_CALL = 8192
+CONTINUATION_DRAWS = 2
+
+
+def is_memoryless(learned: Learned, rule: Rule) -> bool:
+    """Whether every window that the rule judges starts at or after the last real observation."""
+    judged = rule.judged_steps(learned.settings.depth)
+    return not judged or judged[0] + 1 >= learned.history_length
+
+
+def imagined_returns(trace: Frames, depth: int, task: Settings) -> Floats:
+    """Each rollout's undiscounted return. A step reward needs all `depth` frames in the trace."""
+    returns = (without_action(trace[-1]) == SUCCEEDED) * task.reward_goal
+    if task.reward_step:
+        returns += task.reward_step * (1 + (trace[len(trace) - depth : -1] >= RUNNING).sum(axis=0))
+    return np.asarray(returns)
+
+
+def mean_returns(trace: Frames, depth: int, rollouts: int, task: Settings) -> Floats:
+    """Equation 9 for each (decision, action), rounded so that equal sums stay tied."""
+    returns = imagined_returns(trace, depth, task).reshape(-1, rollouts)
+    return np.asarray(np.einsum("ik->i", returns) / rollouts, np.float32).astype(np.float64)
+
+
+def score_actions(
+    learned: Learned, task: Settings, rules: Sequence[Rule], past: Frames, keys: Words
+) -> tuple[Floats, Floats]:
+    """Returns and viabilities [rule, decision, action], for the windows `past[frame, decision]`.
+
+    A decision depends on its window and its key alone. Rules share rollouts and predictions
+    wherever they can. Viability is NaN for a rule that has no gate.
+    """
+    settings, length, n_actions = learned.settings, learned.history_length, learned.model.n_actions
+    depth, rollouts, count = settings.depth, settings.rollouts, len(keys)
+    returns = np.empty((len(rules), count, n_actions))
+    viability = np.full_like(returns, np.nan)
+    ways = [(rule.judged_steps(depth), rule.quantile) for rule in rules]
+
+    def score(chosen: list[int], continuation: Words | None) -> None:
+        judged = sorted({step for index in chosen for step in ways[index][0]})
+        kept = max(length + depth - judged[0] if judged else 1, depth if task.reward_step else 1)
+        size = max(1, FRAMES_AT_ONCE // (max(kept, 8) * n_actions * rollouts))
+
+        def work(first: int, last: int) -> None:
+            for part in (slice(at, min(at + size, last)) for at in range(first, last, size)):
+                trace = learned.model.imagine(
+                    past[:, part], keys[part], rollouts, depth, kept, continuation
+                )
+                means = mean_returns(trace, depth, rollouts, task)
+                returns[chosen, part] = means.reshape(-1, n_actions)
+                predicted = {
+                    step: learned.predictor(trace[: kept - depth + step][-length:])
+                    for step in judged
+                }
+                for steps, quantile in {ways[index] for index in chosen if ways[index][0]}:
+                    values = predicted[steps[0]]
+                    if len(steps) > 1:
+                        values = np.mean([predicted[step] for step in steps], axis=0)
+                    alike = [index for index in chosen if ways[index] == (steps, quantile)]
+                    shape = (len(values), -1, n_actions, rollouts)
+                    viability[alike, part] = action_viability(values.reshape(shape), quantile)
+
+        in_parallel(work, count, grain=24)
+
+    learned.model.sampler, learned.predictor.network.packed  # noqa: B018 - build before the threads
+    for name in {rule.continuation for rule in rules}:
+        chosen = [index for index, rule in enumerate(rules) if rule.continuation == name]
+        score(chosen, _labelling_controller(learned) if name == "controller" else None)
+    return returns, viability
+
+
+@lru_cache(maxsize=4)
+def _labelling_controller(learned: Learned) -> Words:
+    """A few decisions of the hard shield that collected the labels, at each known observation.
+
+    Where that shield uses history, it decides as if the episode had just begun there.
+    """
+    seen, rule = learned.model.sampler.observations, Rule(tau=learned.settings.tau)
+    now = np.repeat(seen, CONTINUATION_DRAWS)
+    keys, actions = stream_keys(learned.seed, "continuation", len(now)), []
+    for first in range(0, len(now), DECISIONS_PER_CALL):
+        part = slice(first, first + DECISIONS_PER_CALL)
+        past = np.tile(now[part], (learned.history_length, 1))
+        returns, viability = score_actions(
+            learned, learned.world_settings, [rule], past, keys[part]
+        )
+        actions.append(break_ties(verdict(rule, returns[0], viability[0]).played, keys[part]))
+    return learned.model.continuation(np.concatenate(actions).reshape(len(seen), -1))
+
+
+@kernel
+def derived_keys(keys: Words, counters: NDArray[np.int64]) -> Words:
+    """A new key from each key and counter."""
+    out = np.empty(len(keys), np.uint64)
+    for i in range(len(keys)):
+        out[i] = bits(keys[i], counters[i])
+    return out
+
+
+@kernel
+def break_ties(best: Mask, keys: Words) -> NDArray[np.int64]:
+    """Of each row's best actions, the first in a random order that depends on its key alone."""
+    actions = np.zeros(len(best), np.int64)
+    for i in range(len(best)):
+        top = np.uint64(0)
+        for action in range(best.shape[1]):
+            rank = bits(~keys[i], action)
+            if best[i, action] and rank >= top:
+                top, actions[i] = rank, action
+    return actions

@@ -1,0 +1,132 @@
+"""The viability predictor: a window's features, through a perceptron, to one head a horizon."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from crackworld import Tile
+from crackworld.jit import kernel
+from shields_learned.frames import (
+    ACTION_MASK,
+    BATTERY_SHIFT,
+    RUNNING,
+    SIDE_MASK,
+    SUCCEEDED,
+    TILE_MASK,
+    TILE_SHIFT,
+    X_SHIFT,
+    Y_SHIFT,
+    Frames,
+)
+from shields_learned.lanes import LANES
+from shields_learned.network import Floats32, Network, Packed, forward, inner, workspace
+
+
+def feature_count(length: int) -> int:
+    """Position and battery now, three tile flags a frame, and five numbers a step."""
+    return 3 + 3 * length + 5 * (length - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """Estimates, from a window, the chance of no failure within each horizon."""
+
+    network: Network
+    width: int
+    height: int
+    recalibration: NDArray[np.float64] | None = None
+    """[horizon, i]: what the raw predictions 0 to 1, in equal steps, are replaced by."""
+
+    def features(self, windows: Frames) -> Floats32:
+        """The network's inputs [i, feature] for `windows[frame, i]`."""
+        out = np.empty((-(-windows.shape[1] // LANES), feature_count(len(windows)), LANES), "f4")
+        _all_features(np.ascontiguousarray(windows), self.width, self.height, out)
+        return out.transpose(0, 2, 1).reshape(-1, out.shape[1])[: windows.shape[1]]
+
+    def __call__(self, windows: Frames) -> Floats32:
+        """Predictions [horizon, i]. A window that ends its episode scores its outcome."""
+        windows = np.ascontiguousarray(windows)
+        values = _negative_logits(self.network.packed, windows, self.width, self.height)
+        with np.errstate(over="ignore"):
+            np.exp(values, out=values)
+        values += 1
+        np.reciprocal(values, out=values)
+        if self.recalibration is not None:
+            _recalibrate(values, self.recalibration, windows[-1])
+        return values
+
+
+@inner
+def _features(
+    windows: Frames, first: int, count: int, width: int, height: int, out: Floats32
+) -> None:
+    """Write the features of `count` windows to `out[feature, lane]`.
+
+    Older frames enter as differences, in which a slip stands out.
+    """
+    length, f32, i32 = len(windows), np.float32, np.int32
+    now = windows[length - 1, first:]
+    x_scale, y_scale = f32(4 / width), f32(4 / height)
+    for i in range(count):
+        out[0, i] = f32(i32(now[i] >> X_SHIFT & SIDE_MASK)) * x_scale - f32(2)
+        out[1, i] = f32(i32(now[i] >> Y_SHIFT & SIDE_MASK)) * y_scale - f32(2)
+        out[2, i] = f32(i32(now[i] >> BATTERY_SHIFT)) * f32(0.1) - f32(5)
+    for frame in range(length):
+        now = windows[frame, first:]
+        for kind in range(Tile.MUD.value, Tile.REPAIR.value + 1):
+            row = out[2 + 3 * frame + kind]
+            for i in range(count):
+                row[i] = f32(1) if i32(now[i] >> TILE_SHIFT & TILE_MASK) == i32(kind) else f32(0)
+    for frame in range(1, length):
+        before, now = windows[frame - 1, first:], windows[frame, first:]
+        at = 3 + 3 * length + 5 * (frame - 1)
+        for axis in range(2):
+            shift, moved, meant = X_SHIFT + 10 * axis, out[at + axis], out[at + 2 + axis]
+            back = i32(2 - 2 * axis)  # left or up; the action after it is right or down
+            for i in range(count):
+                moved[i] = f32(
+                    i32((now[i] >> shift & SIDE_MASK) - (before[i] >> shift & SIDE_MASK))
+                )
+            for i in range(count):
+                turn = i32((now[i] & ACTION_MASK) - back)
+                meant[i] = f32(1) if turn == 1 else f32(-1) if turn == 0 else f32(0)
+        row = out[at + 4]
+        for i in range(count):
+            change = f32(i32((now[i] >> BATTERY_SHIFT) - (before[i] >> BATTERY_SHIFT) + 1))
+            row[i] = min(max(change * f32(0.5), f32(-3)), f32(1))
+
+
+@kernel
+def _all_features(windows: Frames, width: int, height: int, out: Floats32) -> None:
+    for block in range(len(out)):
+        first = block * LANES
+        _features(windows, first, min(LANES, windows.shape[1] - first), width, height, out[block])
+
+
+@kernel
+def _negative_logits(network: Packed, windows: Frames, width: int, height: int) -> Floats32:
+    room, total = workspace(network), windows.shape[1]
+    out = np.empty((network.sizes[-1], total), np.float32)
+    for first in range(0, windows.shape[1], LANES):
+        count = min(LANES, windows.shape[1] - first)
+        _features(windows, first, count, width, height, room[0])
+        logits, last = room[forward(network, room)], windows[-1, first:]
+        for head in range(len(out)):
+            row, logit = out[head, first:], logits[head]
+            for i in range(count):
+                ending = np.float32(-np.inf) if last[i] >= SUCCEEDED else np.float32(np.inf)
+                row[i] = -logit[i] if last[i] >= RUNNING else ending
+    return out
+
+
+@kernel
+def _recalibrate(values: Floats32, curves: NDArray[np.float64], last: Frames) -> None:
+    steps = curves.shape[1] - 1
+    for head in range(len(values)):
+        for i in range(len(last)):
+            if last[i] >= RUNNING:
+                position = values[head, i] * steps
+                low = min(int(position), steps - 1)
+                rise = curves[head, low + 1] - curves[head, low]
+                values[head, i] = curves[head, low] + (position - low) * rise
