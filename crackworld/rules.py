@@ -68,7 +68,8 @@ def _levels(settings: Settings, keys: Sequence[str]) -> int:
         key = max(keys, key=lambda key: lossless_levels(settings, [key]))
         raise InputError(
             f"{key} = {getattr(settings, key)} needs {levels:,} ticks, and the limit is "
-            f"{MAX_LEVELS:,}. Round it to six decimals."
+            f"{MAX_LEVELS:,}. Round it to six decimals, or bracket its exact values with "
+            "battery_levels and damage_levels."
         )
     return levels
 

@@ -2,6 +2,7 @@
 
 from mdp_export.arrays import from_arrays
 from mdp_export.checks import ModelWarning
+from mdp_export.export import export_model
 from mdp_export.gym_tables import from_gymnasium
 from mdp_export.lattice import CrackworldMDP
 from mdp_export.mdp import MDP, Step, Transitions
@@ -17,6 +18,7 @@ __all__ = [
     "Step",
     "StormError",
     "Transitions",
+    "export_model",
     "from_arrays",
     "from_gymnasium",
     "load_model",

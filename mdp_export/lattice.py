@@ -1,5 +1,6 @@
 """Crackworld as an MDP: the numbering of its states, and its explicit transitions."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from crackworld import InputError, Outcome, Tile, World
 from crackworld.jit import in_parallel, kernel
-from crackworld.rules import WAIT, Rounding, build_rules, outcome_of
+from crackworld.rules import WAIT, Rounding, build_rules, exact, outcome_of
 from mdp_export.limits import MAX_STATES, require_memory
 from mdp_export.mdp import MDP, Floats, Ints, Mask, Transitions
 
@@ -73,8 +74,9 @@ class CrackworldMDP(MDP):
             raise InputError(
                 f"This world has {n_states:,} states ({len(self.cells):,} cells x "
                 f"{rules.battery_max:,} battery levels x {rules.damage_max:,} damage levels), and "
-                f"the limit is {MAX_STATES:,}. Use a smaller map or rounder parameters, or bracket "
-                "it on a coarser grid with the settings battery_levels and damage_levels."
+                f"the limit is {MAX_STATES:,}. Use a smaller map or rounder parameters. "
+                "`compare exact` and `compare export` can also bracket it on a coarser grid, with "
+                "the settings battery_levels and damage_levels; shields and scores cannot."
             )
         require_memory(100 * n_states, f"A world of {n_states:,} states")
 
@@ -131,6 +133,19 @@ class CrackworldMDP(MDP):
             _ticks("battery", battery, self.rules.battery_max, 1),
             _ticks("damage", damage, self.rules.damage_max, 1),
         )
+
+    def rounded_state(self, x: Floats, y: Floats, battery: Floats, damage: Floats) -> Ints:
+        """As `state_of`, after rounding any battery and damage as this coarse model does."""
+        columns = []
+        for name, values, top, down in (
+            ("battery", battery, self.rules.battery_max, self.rounding != "optimistic"),
+            ("damage", damage, self.rules.damage_max, self.rounding == "optimistic"),
+        ):
+            if (wrong := (values < 0) | (values > 1)).any():
+                raise InputError(f"{name} goes from 0 to 1, got {values[wrong][0]:g}.")
+            ticks = [(math.floor if down else math.ceil)(exact(v) * top) for v in values.tolist()]
+            columns.append(np.array(ticks) / top)
+        return self.state_of(x, y, *columns)
 
     def coordinates(self, state: ArrayLike) -> dict[str, NDArray[Any]]:
         """x, y, battery and damage of states. All are -1 for the three endings."""

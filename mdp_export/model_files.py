@@ -12,6 +12,7 @@ from crackworld.files import StrPath, read_text, write_text
 from mdp_export import limits
 from mdp_export.checks import Bad, Draft, bad_states, check_rows, name_actions
 from mdp_export.copies import with_bad
+from mdp_export.drn import read_variables
 from mdp_export.mdp import MDP
 from mdp_export.storm_process import StormError, call, require_storm
 from mdp_export.umb import read_umb
@@ -21,6 +22,12 @@ FORMATS |= {".jani": "jani", ".drn": "drn", ".umb": "umb"}
 
 Constants = Mapping[str, Any] | Iterable[str] | str | None
 """`{"N": 3}`, `["N=3", "p=0.5"]` or `"N=3,p=0.5"`."""
+
+
+def model_format(file: Path) -> str:
+    if file.suffix.lower() not in FORMATS:
+        raise InputError(f"A model file's name ends in one of {', '.join(FORMATS)}; got {file}.")
+    return FORMATS[file.suffix.lower()]
 
 
 def parse_constants(constants: Constants) -> dict[str, str]:
@@ -49,9 +56,7 @@ def load_model(
     it stay there for ever. A POMDP gives its underlying MDP, with a warning.
     """
     file = Path(path)
-    kind, values = FORMATS.get(file.suffix.lower()), parse_constants(constants)
-    if kind is None:
-        raise InputError(f"{file} is no model file. Its name must end in {', '.join(FORMATS)}.")
+    kind, values = model_format(file), parse_constants(constants)
     if values and kind in ("drn", "umb"):
         raise InputError(f"{file} is an explicit model, which has no constants to set.")
     draft = read_umb(file, file.name) if kind == "umb" else _through_storm(file, kind, values)
@@ -60,16 +65,15 @@ def load_model(
     if (outside := draft.labels.pop("out_of_bounds", np.False_)).any():
         entry = int(outside[draft.target].argmax())
         draft.refuse_entry(entry, "takes a variable out of its range. Widen it, or add a guard.")
-    stuck = draft.labels.get("deadlock", np.False_)
-    if not stuck.any():
-        draft.labels.pop("deadlock", None)
-    elif kind in ("prism", "jani") and not allow_deadlocks:
-        if (stuck := stuck & ~bad_states(draft, bad)).any():
-            draft.refuse_state(
-                int(stuck.argmax()),
-                "is a deadlock: no action is enabled. If the episode ends there, add a self-loop "
-                "such as `[done] GUARD -> true;`, or allow deadlocks (--allow-deadlocks).",
-            )
+    if not draft.labels.get("deadlock", np.True_).any():
+        del draft.labels["deadlock"]
+    stuck = draft.labels.get("deadlock", np.False_) & ~bad_states(draft, bad)
+    if stuck.any() and kind in ("prism", "jani") and not allow_deadlocks:
+        draft.refuse_state(
+            int(stuck.argmax()),
+            "is a deadlock: no action is enabled. If the episode ends there, add a self-loop "
+            "such as `[done] GUARD -> true;`, or allow deadlocks (--allow-deadlocks).",
+        )
     name_actions(draft)
     return with_bad(draft, bad)
 
@@ -83,6 +87,7 @@ def _through_storm(file: Path, kind: str, constants: dict[str, str]) -> Draft:
         # Storm cannot read a byte-order mark, so it gets a clean copy.
         source, built = Path(folder, f"model.{kind}"), Path(folder, "model.umb")
         write_text(source, text)
+        commented = read_variables(text) if kind == "drn" else {}
         del text
         try:
             call(
@@ -95,6 +100,7 @@ def _through_storm(file: Path, kind: str, constants: dict[str, str]) -> Draft:
         except StormError as error:
             raise StormError(f"{file}: {str(error).replace(str(source), file.name)}") from None
         draft = read_umb(built, file.name)
+    draft.variables |= {name: v for name, v in commented.items() if len(v) == draft.n_states}
     if kind == "jani":  # its labels, rewards and single locations arrive as variables too
         draft.variables = {
             name: values

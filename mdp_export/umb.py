@@ -47,7 +47,6 @@ def write_umb(
     t: Transitions,
     starts: Ints,
     labels: Mapping[str, Mask],
-    *,
     actions: Sequence[str] = (),
     rewards: Mapping[str, Floats] | None = None,
     variables: Mapping[str, NDArray[Any]] | None = None,

@@ -1,0 +1,54 @@
+"""Writing a model to a file that Storm, PRISM or a JANI tool reads."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from crackworld.errors import InputError
+from crackworld.files import StrPath, atomic_path, write_text
+from mdp_export.checks import ModelWarning
+from mdp_export.drn import write_drn
+from mdp_export.lattice import CrackworldMDP
+from mdp_export.mdp import MDP
+from mdp_export.model_files import model_format
+from mdp_export.programs import jani_text, prism_text
+from mdp_export.umb import write_umb
+
+
+def export_model(mdp: MDP, path: StrPath) -> None:
+    """Write `.prism`, `.jani`, `.drn` or `.umb`, with every start initial. This needs no Storm.
+
+    Any model can go to DRN or UMB, which keep its state numbers. PRISM and JANI are programs, for
+    Crackworld only. Crackworld's battery and damage are written in ticks.
+    """
+    kind = model_format(Path(path))
+    if kind in ("prism", "jani"):
+        if not isinstance(mdp, CrackworldMDP):
+            raise InputError(f"Only Crackworld is written as a program. Export {mdp.name} to .umb.")
+        write_text(path, (prism_text if kind == "prism" else jani_text)(mdp.world, mdp.rounding))
+        return
+    if "init" in mdp.labels:
+        raise InputError("Storm keeps the label 'init' for the starts. Rename it.")
+    if np.ptp(mdp.start_weights) > 1e-12:
+        message = f"The file makes the starts of {mdp.name} equally likely, which they are not."
+        warnings.warn(message, ModelWarning, stacklevel=2)
+    if isinstance(mdp, CrackworldMDP):
+        cell, battery, damage = mdp.ticks_of_state(np.arange(mdp.n_states))
+        y, x = np.where(cell < 0, -1, np.divmod(cell, mdp.world.map.width))
+        variables = {"x": x, "y": y, "battery": battery, "damage": damage}
+    else:
+        variables = mdp.variables
+    with atomic_path(path) as temporary:
+        if kind == "drn":
+            write_drn(temporary, mdp, variables)
+        else:
+            write_umb(
+                temporary,
+                mdp.transitions,
+                mdp.starts,
+                mdp.labels,
+                mdp.actions,
+                mdp.rewards,
+                variables,
+            )
