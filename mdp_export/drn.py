@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from crackworld.errors import InputError
 from crackworld.jit import kernel
+from mdp_export.limits import check_size
 from mdp_export.mdp import MDP, Ints, Transitions
 
 STATES_AT_ONCE = 1 << 15
@@ -117,6 +118,14 @@ def _lines(
                 at = _number(TABS, np.int64(t.target[entry]), out, at)
                 at = _text(entries, entry - entry_base, out, at)
     return at
+
+
+def check_drn(text: str, name: str) -> None:
+    """What Storm would allocate for, or report obscurely."""
+    if declared := re.search(r"@nr_states\s+(\d{1,30})", text):
+        check_size(name, int(declared[1]))
+        if not re.search(r"\nstate .*\binit\b", text):
+            raise InputError(f"{name} has no initial state. Label one with init.")
 
 
 def read_variables(text: str) -> dict[str, NDArray[Any]]:

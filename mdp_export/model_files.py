@@ -12,7 +12,7 @@ from crackworld.files import StrPath, read_text, write_text
 from mdp_export import limits
 from mdp_export.checks import Bad, Draft, bad_states, check_rows, name_actions
 from mdp_export.copies import with_bad
-from mdp_export.drn import read_variables
+from mdp_export.drn import check_drn, read_variables
 from mdp_export.mdp import MDP
 from mdp_export.storm_process import StormError, call, require_storm
 from mdp_export.umb import read_umb
@@ -82,6 +82,8 @@ def _through_storm(file: Path, kind: str, constants: dict[str, str]) -> Draft:
     text = read_text(file)
     if not text.strip():
         raise InputError(f"{file} is empty.")
+    if kind == "drn":
+        check_drn(text, file.name)
     require_storm()
     with tempfile.TemporaryDirectory(prefix="crackworld-storm-") as folder:
         # Storm cannot read a byte-order mark, so it gets a clean copy.

@@ -15,6 +15,8 @@ from mdp_export.umb import write_umb
 Direction = Literal["min", "max"]
 
 WIDEST_BOUNDS = 1e-7
+MAX_WORK = 3 * 10**10
+"""Transitions that an unbounded check may visit before it gives up: a minute or two."""
 
 
 def storm_reach(
@@ -52,7 +54,15 @@ def _solve(
                 f"Cannot hand the model to Storm in {folder.parent}: {error}."
             ) from None
         optimum = "" if t.is_chain else direction
-        call("solve", folder=name, direction=optimum, steps=steps, unbounded=None in horizons)
+        unbounded = None in horizons
+        call(
+            "solve",
+            folder=name,
+            direction=optimum,
+            steps=steps,
+            unbounded=unbounded,
+            max_work=MAX_WORK,
+        )
 
         def result(horizon: int | None) -> Floats:
             if horizon == 0:

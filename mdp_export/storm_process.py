@@ -92,7 +92,10 @@ def call(operation: str, **arguments: Any) -> Any:
         raise StormError(f"Storm stopped with status {child.returncode}, perhaps out of memory.")
     answer = json.loads(line)
     if answer.get("type") == "MemoryError":
-        raise StormError("Storm ran out of memory. --engine sweep needs less.")
+        way_out = (
+            "--engine sweep needs less." if operation == "solve" else "The model is too large."
+        )
+        raise StormError(f"Storm ran out of memory. {way_out}")
     if answer.get("type") == "Refusal":
         raise StormError(answer["error"])
     if "error" in answer:

@@ -20,12 +20,17 @@ import stormpy
 PRECISION = "1/100000000"
 
 
-def solve(folder: str, direction: str, steps: list[int], unbounded: bool) -> None:
+class Refusal(Exception):
+    """A message that is ready for the user."""
+
+
+def solve(folder: str, direction: str, steps: list[int], unbounded: bool, max_work: int) -> None:
     """Check `model.umb`, and save the results beside it.
 
     `steps` rise; result `i` is the expectation of `final.npy` after `steps[i]` steps. Each query
     carries on from the one before. With an absorbing target as `final`, that equals `F<=k`, for
-    which Storm would spend most of its time on a graph search.
+    which Storm would spend most of its time on a graph search. An unbounded check gives up after
+    visiting about `max_work` transitions.
     """
     here = Path(folder)
     options = stormpy.io.UmbImportOptions()
@@ -36,13 +41,14 @@ def solve(folder: str, direction: str, steps: list[int], unbounded: bool) -> Non
     environment = stormpy.environments.sound()
     for solver in (environment.solver().min_max(), environment.solver().native()):
         solver.precision = stormpy.Rational(PRECISION)
+        solver.maximal_number_of_iterations = max(10_000, max_work // (model.nr_transitions + 100))
 
     def check(formula: str, name: str) -> list[float]:
         result = stormpy.model_checking(
             model, stormpy.parse_property(formula), environment=environment
         )
         if not (result.has_lower_bounds() and result.has_upper_bounds()):
-            raise RuntimeError(f"no bounds for {formula}, so it did not converge")
+            raise Refusal("This model mixes too slowly for Storm. Ask for a bounded horizon.")
         values: list[float] = result.get_value_vector()
         rows = (values, result.get_lower_bound_vector(), result.get_upper_bound_vector())
         np.save(here / f"{name}.npy", np.array(rows))
@@ -56,8 +62,19 @@ def solve(folder: str, direction: str, steps: list[int], unbounded: bool) -> Non
         check(f'P{direction}=? [F "target"]', "unbounded")
 
 
-class Refusal(Exception):
-    """A message that is ready for the user."""
+def _refuse_constant_faults(program: Any) -> None:
+    """Storm refuses a constant negative probability too, but does not say where it stands."""
+    values = {}
+    for constant in program.constants:
+        values[constant.expression_variable] = constant.definition.substitute(values)
+    for command in (command for module in program.modules for command in module.commands):
+        for update in command.updates:
+            probability = update.probability_expression.substitute(values)
+            if not probability.contains_variables() and probability.evaluate_as_double() < -1e-12:
+                raise Refusal(
+                    f"The command [{command.action_name}] {command.guard_expression} has the "
+                    f"probability {probability.evaluate_as_double():g}."
+                )
 
 
 def _build(source: str, constants: dict[str, str], max_states: int) -> Any:
@@ -79,26 +96,44 @@ def _build(source: str, constants: dict[str, str], max_states: int) -> Any:
     for name, value in constants.items():
         try:
             program = stormpy.instantiate_constants(program, f"{name}={value}")[0]
-        except (RuntimeError, stormpy.exceptions.StormError):
+        except RuntimeError as error:
+            if "constant definition" not in str(error):
+                raise Refusal(f"With {name}={value}: {str(error).partition(': ')[2]}") from None
             kind = program.get_constant(name).type
             raise Refusal(f"The constant {name} has the type {kind}, got {value}.") from None
-    options = stormpy.BuilderOptions(build_full=True)
-    options.set_add_out_of_bounds_state()
-    limits = stormpy.developer.ExplicitModelBuilderOptions()
-    limits.exploration_state_limit = max_states + 1
-    builder = stormpy.developer.make_explicit_model_builder
-    model = builder(program, options, exploration_options=limits).build()
+    if not source.endswith(".jani"):
+        _refuse_constant_faults(program)
+
+    def explore(checked: bool) -> Any:
+        options = stormpy.BuilderOptions(build_full=True)
+        options.set_add_out_of_bounds_state()
+        options.set_exploration_checks(checked)
+        limits = stormpy.developer.ExplicitModelBuilderOptions()
+        limits.exploration_state_limit = max_states + 1
+        builder = stormpy.developer.make_explicit_model_builder
+        return builder(program, options, exploration_options=limits).build()
+
+    # Storm's checks reject 0.7 + 0.2 + 0.1 and name no state, so the parent makes its own. But
+    # only Storm's can see a command whose probabilities are all 0, which may leave no row behind.
+    try:
+        model = explore(True)
+    except RuntimeError as error:
+        if "actually sum to 0)" in str(error):
+            raise
+        model = explore(False)
     if model.nr_states > max_states:
         raise Refusal(f"It has more than {max_states:,} states, which is the limit.")
     return model
 
 
 def convert(source: str, target: str, constants: dict[str, str], max_states: int) -> None:
-    """Build a PRISM, JANI or DRN file, and save it as uncompressed UMB."""
+    """Build a model file, and save it as uncompressed UMB."""
     if source.endswith(".drn"):
         parsing = stormpy.io.DirectEncodingParserOptions()
         parsing.build_choice_labeling = True
         model = stormpy.build_model_from_drn(source, options=parsing)
+    elif source.endswith(".umb"):
+        model = stormpy.build_model_from_umb(source)
     else:
         model = _build(source, constants, max_states)
     options = stormpy.io.UmbExportOptions()
