@@ -25,15 +25,20 @@ DELIMITERS = ",;\t| "
 
 
 class Table:
-    """Columns of equal length. `place(row)` says where a row stands in its file."""
+    """Columns of equal length. `place(row)` says where a row stands in its file.
+
+    The `doubtful` marks might separate decimals or thousands, as in 1,250.
+    """
 
     def __init__(
         self,
         source: str,
         columns: Iterable[tuple[Any, Any]],
         place: Callable[[int], str] = "row {}".format,
+        doubtful: str = ",",
     ) -> None:
         self.source, self.place = source, place
+        self._ambiguous = re.compile(rf"[1-9]\d{{0,2}}[{doubtful}]\d{{3}}")
         self.columns = [(str(name).strip(), np.asarray(values)) for name, values in columns]
         self.used: set[str] = set()
 
@@ -93,7 +98,9 @@ class Table:
         """A column of finite numbers. True and false count as 1 and 0."""
         cells = self.column(name)
         numeric = cells.dtype.kind in "biuf"
-        values = cells.astype(np.float64, copy=False) if numeric else self.decoded(name, _number)
+        values = (
+            cells.astype(np.float64, copy=False) if numeric else self.decoded(name, self._number)
+        )
         self.check(~np.isfinite(values), lambda _: f"{name} is empty or not a finite number.")
         return values
 
@@ -106,16 +113,15 @@ class Table:
         )
         return values.astype(np.int64)
 
-
-def _number(text: str) -> float:
-    if text.lower() in ("false", "true"):
-        return float(text.lower() == "true")
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise ValueError("where the comma may mark decimals or thousands. Write a plain number.")
-    try:
-        return float(text.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        raise ValueError("which is not a number.") from None
+    def _number(self, text: str) -> float:
+        if text.lower() in ("false", "true"):
+            return float(text.lower() == "true")
+        if self._ambiguous.fullmatch(text):
+            raise ValueError("which may have decimals or thousands. Use no thousands separators.")
+        try:
+            return float(text.replace(",", ".").replace("−", "-"))
+        except ValueError:
+            raise ValueError("which is not a number.") from None
 
 
 def read_arrays(path: StrPath) -> dict[str, NDArray[Any]]:
@@ -183,12 +189,14 @@ def read_table(path: StrPath, known: Collection[str]) -> Table:
 
     # pandas would take the surplus of a wide first row for an index, and shift every column.
     width = max([len(names) + 1, *(len(cells) for _, cells in itertools.islice(records(), 5))])
-    commas = delimiter != "," and re.search(rb"\d,\d", body) and not re.search(rb"\d\.\d", body)
+    commas = delimiter != "," and b"," in body and re.search(rb",\d", body)
+    mixed = commas and re.search(rb"\.\d", body)
     try:
         frame = pd.read_csv(
             io.BytesIO(body or b"\n"),
             sep=delimiter,
             decimal="," if commas else ".",
+            dtype=object if mixed else None,
             header=None,
             names=range(width),
             skip_blank_lines=False,
@@ -209,7 +217,8 @@ def read_table(path: StrPath, known: Collection[str]) -> Table:
     def place(row: int) -> str:
         return f"line {next(itertools.islice(records(), rows[row], None))[0]}"
 
-    return Table(str(path), ((n, frame[i].to_numpy()[rows]) for i, n in enumerate(names)), place)
+    columns = ((name, frame[i].to_numpy()[rows]) for i, name in enumerate(names))
+    return Table(str(path), columns, place, ".," if mixed else ",")
 
 
 def _header(text: str, known: set[str], path: StrPath) -> tuple[int, str, list[str]]:

@@ -97,16 +97,13 @@ def _build(source: str, constants: dict[str, str], max_states: int) -> Any:
         try:
             program = stormpy.instantiate_constants(program, f"{name}={value}")[0]
         except RuntimeError as error:
-            if "constant definition" not in str(error):
-                raise Refusal(f"With {name}={value}: {str(error).partition(': ')[2]}") from None
-            kind = program.get_constant(name).type
-            raise Refusal(f"The constant {name} has the type {kind}, got {value}.") from None
+            raise Refusal(f"With {name}={value}: {str(error).split('Exception: ')[-1]}") from None
     if not source.endswith(".jani"):
         _refuse_constant_faults(program)
 
     def explore(checked: bool) -> Any:
         options = stormpy.BuilderOptions(build_full=True)
-        options.set_add_out_of_bounds_state()
+        options.set_add_out_of_bounds_state(not checked)
         options.set_exploration_checks(checked)
         limits = stormpy.developer.ExplicitModelBuilderOptions()
         limits.exploration_state_limit = max_states + 1

@@ -48,8 +48,12 @@ def test_the_mdp_follows_the_oracle(world):
     mdp = CrackworldMDP(world)
     cells, batteries, damages = (v.tolist() for v in mdp.ticks_of_state(np.arange(mdp.running)))
     states = [
-        (c % world.map.width, c // world.map.width)
-        + (Fraction(b, mdp.rules.battery_max), Fraction(d, mdp.rules.damage_max))
+        (
+            c % world.map.width,
+            c // world.map.width,
+            Fraction(b, mdp.rules.battery_max),
+            Fraction(d, mdp.rules.damage_max),
+        )
         for c, b, d in zip(cells, batteries, damages, strict=True)
     ]
     number = {key: i for i, key in enumerate([*states, "success", "fail_battery", "fail_damage"])}

@@ -52,8 +52,12 @@ def risk(mdp, policy="worst"):
 
 @pytest.mark.parametrize(
     ("task", "states", "choices", "bad"),
-    [("corridor", 15, 71, 2), ("DPM", 797, 1369, 60), ("drone", 1856, 8448, 448)]
-    + [("drone_b", 87296, 408832, 17408)],
+    [
+        ("corridor", 15, 71, 2),
+        ("DPM", 797, 1369, 60),
+        ("drone", 1856, 8448, 448),
+        ("drone_b", 87296, 408832, 17408),
+    ],
 )
 def test_the_tasks_have_their_published_sizes(task, states, choices, bad):
     mdp = load_task(task)
@@ -72,7 +76,7 @@ WITH_CONSTANTS = program("[go] s=0 -> p/N:(s'=1) + 1-p/N:(s'=2);", OPEN)
         (program(), ["--bad", "zzz"], "no label 'zzz'"),
         (WITH_CONSTANTS, [], "No value is given for N, p"),
         (WITH_CONSTANTS, ["--const", "Z=1"], "no constant Z open. Its open constants: N, p"),
-        (WITH_CONSTANTS, ["--const", "N=1.5,p=1"], "constant N has the type int, got 1.5"),
+        (WITH_CONSTANTS, ["--const", "N=1.5,p=1"], "With N=1.5: Illegal value for integer"),
         (WITH_CONSTANTS, ["--const", "N=2", "--const", "p=0,5"], "with a decimal point"),
         (WITH_CONSTANTS, ["--const", "N=1,p=2"], "With p=2: Substitution yielding negative"),
         (WITH_CONSTANTS, ["--const", "N=0,p=1"], "divides by zero"),

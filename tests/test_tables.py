@@ -63,6 +63,7 @@ def test_predictions_as_saved(small, saved, text):
         (CLEAN + "0,0,1,0,5,50%\n", "line 4: prediction is '50%'"),
         (CLEAN + "0,0,1,0,2.5,1\n", "line 4: horizon is a whole number"),
         (CLEAN + '0,0,1,0,"1,000",1\n', "line 4: .* decimals or thousands"),
+        (HEADER.replace(",", ";") + "0;0;1;0;1.000;0,5\n", "line 2: .* decimals or thousands"),
         (HEADER + "0,0,0,2,0,6,5,0,5\n", "line 2: 9 cells, but the header has 6"),
         (CLEAN + "0,0,1,0,5,1\n" * 9 + "0,0,0,2,0,6,5,0,5\n", "line 13: 9 cells"),
         (CLEAN + '0,0,1,0,5,"1\n', "line 4: a quote"),
