@@ -1,12 +1,14 @@
-"""Learned viability prediction and shielded planning. Nothing here sees damage or the true model."""
+"""Learned viability prediction and shielded planning. Nothing here sees damage or the rules."""
 
 from shields_learned.fitting import check_device
 from shields_learned.frames import decision_points, survival_labels
-from shields_learned.freezing import Frozen, freeze
+from shields_learned.freezing import Frozen, freeze, freeze_any_map, table_on
 from shields_learned.learned import Learned
 from shields_learned.live import LiveController
+from shields_learned.memory import MemoryController, train_memory
 from shields_learned.planner import is_memoryless
 from shields_learned.rules import Rule, named_rule
+from shields_learned.setpoint import SetpointController
 from shields_learned.settings import LearnedSettings, split_settings
 from shields_learned.storage import load_learned, save_learned
 from shields_learned.training import fit_targets, recalibrate, train
@@ -16,11 +18,14 @@ __all__ = [
     "Learned",
     "LearnedSettings",
     "LiveController",
+    "MemoryController",
     "Rule",
+    "SetpointController",
     "check_device",
     "decision_points",
     "fit_targets",
     "freeze",
+    "freeze_any_map",
     "is_memoryless",
     "load_learned",
     "named_rule",
@@ -28,5 +33,7 @@ __all__ = [
     "save_learned",
     "split_settings",
     "survival_labels",
+    "table_on",
     "train",
+    "train_memory",
 ]

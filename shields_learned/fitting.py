@@ -65,7 +65,7 @@ class Fitter:
         batch_size: int,
         rng: np.random.Generator,
     ) -> None:
-        """One shuffled pass over `inputs[i, feature]` and `targets[i, output]`; NaN is no target."""
+        """One shuffled pass over `inputs[i, feature]` and `targets[i, output]`, NaN for none."""
         import torch
         from torch.nn import functional
 

@@ -30,7 +30,7 @@ RUNNING = 1 << BATTERY_SHIFT
 def observation_of(cell: int, battery: int, tile: int, width: int, battery_max: int) -> int:
     """The frame, without an action, of a running episode. `battery` is in ticks."""
     level = (battery * BATTERY_BINS + battery_max - 1) // battery_max
-    y, x = divmod(cell, width)
+    y, x = cell // width, cell % width
     return level << BATTERY_SHIFT | y << Y_SHIFT | x << X_SHIFT | tile << TILE_SHIFT
 
 

@@ -29,7 +29,7 @@ class LiveController:
 
     @property
     def hopeless(self) -> NDArray[np.int64]:
-        """Steps with max v(a) < τ. Only the hard gate has a τ, and there these are its fallbacks."""
+        """Steps with max v(a) < τ. Only the hard gate has a τ, and these are its fallbacks."""
         return self.fallback
 
     def rates(self) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The planner: each action's imagined return and predicted viability, for many decisions at once."""
+"""The planner: each action's imagined return and predicted viability, for many decisions."""
 
 from collections.abc import Sequence
 from functools import lru_cache

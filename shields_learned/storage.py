@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
 from crackworld import InputError, Settings
 from crackworld.files import StrPath, atomic_path
@@ -20,10 +20,11 @@ from shields_learned.settings import LearnedSettings
 from shields_learned.world_model import WorldModel
 
 FORMAT, VERSION = "crackworld-predictor", 1
+MAX_BYTES = 2_000_000_000
 
 
-def save_learned(learned: Learned, path: StrPath) -> None:
-    """Write the file, or leave what was there."""
+def to_bytes(learned: Learned) -> bytes:
+    """The content of a saved file."""
     header = {
         "version": VERSION,
         "settings": learned.settings.model_dump(),
@@ -32,35 +33,44 @@ def save_learned(learned: Learned, path: StrPath) -> None:
         "log": learned.log,
         "digest": learned.digest,
     }
+    return save(learned.arrays(), {FORMAT: json.dumps(header)})
+
+
+def from_bytes(data: bytes, source: StrPath = "The data") -> Learned:
+    """The reverse of `to_bytes`. Damaged data, or a newer format, is refused."""
+    try:
+        arrays = load(data)
+        # safetensors reads metadata only from files: the header is JSON, after its length.
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        header = json.loads(metadata[FORMAT])
+        version = header["version"]
+        learned = _assemble(header, arrays) if version == VERSION else None
+    except (SafetensorError, ValueError, KeyError, TypeError):
+        version, learned = VERSION, None
+    if version != VERSION:
+        raise InputError(
+            f"{source} has format version {version}, and this release reads version {VERSION}. "
+            "Upgrade crackworld-shields, or train again."
+        )
+    if learned is None or learned.digest != header.get("digest"):
+        raise InputError(f"{source} is damaged, or is no predictor. Save one with `compare train`.")
+    return learned
+
+
+def save_learned(learned: Learned, path: StrPath) -> None:
+    """Write the file, or leave what was there."""
     with atomic_path(path) as temporary:
-        temporary.write_bytes(save(learned.arrays(), {FORMAT: json.dumps(header)}))
+        temporary.write_bytes(to_bytes(learned))
 
 
 def load_learned(path: StrPath) -> Learned:
-    """Read a saved predictor. A damaged file, or one in a newer format, is refused."""
-    if not Path(path).is_file():
-        raise InputError(f"There is no file {path}. `compare train` saves a predictor.")
+    """Read a file that `save_learned` or `compare train` wrote."""
     try:
-        with safe_open(path, "np") as file:
-            text = (file.metadata() or {}).get(FORMAT)
-            if text is None:
-                raise InputError(f"{path} is not a predictor that `compare train` saved.")
-            header = json.loads(text)
-            if header["version"] != VERSION:
-                raise InputError(
-                    f"{path} has format version {header['version']}, and this release reads "
-                    f"version {VERSION}. Upgrade crackworld-shields, or train again."
-                )
-            learned = _assemble(header, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-    except InputError:
-        raise
+        if (size := Path(path).stat().st_size) > MAX_BYTES:
+            raise InputError(f"{path} has {size:,} bytes; a predictor's limit is {MAX_BYTES:,}.")
+        return from_bytes(Path(path).read_bytes(), path)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (SafetensorError, ValueError, KeyError, TypeError):
-        learned = None
-    if learned is None or learned.digest != header.get("digest"):
-        raise InputError(f"{path} is damaged, or is no predictor. Save one with `compare train`.")
-    return learned
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _assemble(header: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Learned | None:
