@@ -65,10 +65,10 @@ def pooled_row(name: str, tallies: Sequence[Mapping[str, Any]], *, by_map: bool 
     """
     all_ = {key: np.concatenate([one[key] for one in tallies]) for key in tallies[0]}
     events = {ending.name.lower(): all_["outcome"] == ending for ending in list(Outcome)[1:]}
+    events["risk_within_steps"] = events["fail_battery"] | events["fail_damage"]
     total = len(all_["outcome"])
     row: Row = {"controller": name, "guarantee": "none", "description": DESCRIPTIONS.get(name, "")}
     row |= {"episodes": total} | {key: float(event.mean()) for key, event in events.items()}
-    events["failure"] = events["fail_battery"] | events["fail_damage"]
 
     def units(values: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(values.reshape(len(tallies) if by_map else total, -1).sum(axis=1))
@@ -86,4 +86,6 @@ def pooled_row(name: str, tallies: Sequence[Mapping[str, Any]], *, by_map: bool 
         counts = np.array([fallback, fallback, decisions - units(all_["blocked"])])
         intervals |= dict(zip(rates, ratio_interval(counts, decisions).T.tolist(), strict=True))
         rates = dict(zip(rates, (counts.sum(axis=1) / decisions.sum()).tolist(), strict=True))
-    return row | rates | {"method": "simulated", "intervals": intervals}
+    methods = dict.fromkeys(intervals, "simulated")
+    intervals["failure"] = intervals["risk_within_steps"]
+    return row | rates | {"methods": methods, "intervals": intervals}
