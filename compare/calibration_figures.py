@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from compare.charts import legend, mark_tiles, panels, picture
-from compare.page import Picture, Table, estimate
+from compare.page import Cell, Picture, Table, estimate
 from crackworld import Map
 from mdp_export.mdp import Floats
 
@@ -14,11 +14,11 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def _with_intervals(rows: Rows, names: Sequence[str]) -> list[dict[str, Any]]:
-    return [
-        dict(row)
-        | {n: estimate(row.get(n), row.get(f"{n}_low"), row.get(f"{n}_high")) for n in names}
-        for row in rows
-    ]
+    def cell(row: Mapping[str, Any], name: str) -> Cell:
+        stem = name.removeprefix("mean_")
+        return estimate(row.get(name), row.get(f"{stem}_low"), row.get(f"{stem}_high"))
+
+    return [dict(row) | {name: cell(row, name) for name in names} for row in rows]
 
 
 def error_table(rows: Rows, keys: Mapping[str, str], basis: str = "exact, simulated") -> Table:
@@ -49,11 +49,7 @@ def error_table(rows: Rows, keys: Mapping[str, str], basis: str = "exact, simula
 
 def outcome_table(rows: Rows, keys: Mapping[str, str]) -> Table:
     """The scores of `score_windows` against what happened."""
-    shown = _with_intervals(rows, ("brier", "bce"))
-    for row in shown:
-        row["mean_outcome"] = estimate(
-            *map(row.get, ("mean_outcome", "outcome_low", "outcome_high"))
-        )
+    shown = _with_intervals(rows, ("mean_outcome", "brier", "bce"))
     columns = {
         **keys,
         "horizon": "H",
@@ -71,6 +67,25 @@ def outcome_table(rows: Rows, keys: Mapping[str, str]) -> Table:
         "all rows at once. A floor is the score that the exact values themselves reach."
     )
     return Table(shown, columns, caption, "exact, simulated", digits=4)
+
+
+def bracket_table(rows: Rows, keys: Mapping[str, str]) -> Table:
+    """The scores of controllers that use history, between the exact worst and best viability."""
+    columns = {
+        **keys,
+        "horizon": "H",
+        "mean_prediction": "mean predicted",
+        "mean_outcome": "observed survival",
+        "exact_worst": "worst policy",
+        "exact_best": "best policy",
+        "brier": "Brier",
+        "bce": "BCE",
+    }
+    caption = (
+        "These controllers use history, so no table describes them. Their survival is simulated, "
+        "with 99% intervals. Their exact viability lies between the worst and the best policy's."
+    )
+    return Table(_with_intervals(rows, ("mean_outcome",)), columns, caption, "bound, simulated")
 
 
 def brier_table(rows: Rows, keys: Mapping[str, str], third: str = "learning error") -> Table:

@@ -5,12 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from crackworld import History, Tile
+from crackworld import History, InputError, Outcome, Tile
 from crackworld.jit import kernel
 from crackworld.rules import WAIT, Rules
 from mdp_export import CrackworldMDP
+from mdp_export.lattice import ENDINGS, Lattice, state_number
 from mdp_export.mdp import Floats, Ints
+from mdp_export.storm import WIDEST_BOUNDS
+from shields_formal.step import inner
 from shields_formal.sweeps import Sweeps
+
+VANISHING = 1e-40
+"""Smaller probabilities are dropped, before they reach the slow subnormal numbers."""
 
 
 class Flow:
@@ -28,23 +34,37 @@ class Flow:
         horizons: Sequence[int] = (),
         lengths: Sequence[int] = (),
     ) -> None:
-        self.mdp, self._policy, self._sweeps = mdp, policy, Sweeps(mdp)
-        self._last_steps = [max_steps - horizon for horizon in horizons]
+        self.mdp, self._last_steps = mdp, [max_steps - horizon for horizon in horizons]
+        by_damage = policy.T[:, : mdp.running].reshape(mdp.n_actions, -1, mdp.rules.damage_max)
+        if (by_damage != by_damage[..., :1]).any():
+            raise InputError("The window posterior needs a policy that does not see damage.")
+        self._shares = np.ascontiguousarray(by_damage[..., 0].T)
         wanted = {last - length for last in self._last_steps for length in lengths}
         self._visits_until: dict[int, Floats] = {}
-        mass, spare = self._sweeps.start(), np.zeros(mdp.n_states)
+        self._mass, self._spare = Sweeps(mdp).start(), np.zeros(mdp.n_states)
         self.visits = np.zeros(mdp.n_states)
         for step in range(max_steps):
-            self._sweeps.push(mass, policy, out=spare)
-            _move(mass, self.visits)
-            mass, spare = spare, mass
+            self._step(self.visits)
             if step in wanted:
                 self._visits_until[step] = self.visits.copy()
-        self.visits[mdp.absorbing] = 0
-        labels = {"success": "goal", "fail_battery": "fail_battery", "fail_damage": "fail_damage"}
-        masks = {name: mdp.label(label) for name, label in labels.items()}
-        masks["timeout"] = ~mdp.absorbing
-        self.outcomes = {name: min(1.0, float(mass[mask].sum())) for name, mask in masks.items()}
+        running = self._mass[: mdp.running].sum()
+        shares = np.minimum([*self._mass[mdp.running :], running], 1).tolist()
+        names = [outcome.name.lower() for outcome in (*ENDINGS, Outcome.TIMEOUT)]
+        self.outcomes = dict(zip(names, shares, strict=True))
+
+    def _step(self, visits: Floats) -> None:
+        _advance(self.mdp.lattice, self._shares, self._mass, visits, self._spare)
+        self._mass, self._spare = self._spare, self._mass
+
+    def risk(self, further_steps: int) -> tuple[float, bool]:
+        """The probability of failing within some further steps, and whether that is all of it."""
+        unused, running = np.zeros(self.mdp.n_states), self.mdp.running
+        for _ in range(further_steps + 1):
+            risk = min(1.0, float(self._mass[running + 1 :].sum()))
+            if ended := bool(1 - self._mass[running:].sum() <= WIDEST_BOUNDS):
+                break
+            self._step(unused)
+        return risk, ended
 
     def best_prediction(
         self, history: History, step: ArrayLike, episode: ArrayLike, values: Floats, length: int
@@ -79,26 +99,83 @@ class Flow:
         """[horizon, state]: the expected number of kept windows that begin with this arrival."""
         prior = np.zeros((len(self._last_steps), self.mdp.n_states))
         if action < 0:
-            prior[:] = self._sweeps.start()
+            prior[:] = Sweeps(self.mdp).start()
             return prior
-        weights = np.zeros(self._policy.shape, order="F")
-        weights[:, action] = self._policy[:, action]
+        shares = self._shares * (np.arange(self.mdp.n_actions) == action)
+        unused = np.zeros(self.mdp.n_states)
         for row, last in zip(prior, self._last_steps, strict=True):
             if last >= length:
-                self._sweeps.push(self._visits_until[last - length], weights, out=row)
+                mass = self._visits_until[last - length].copy()
+                _advance(self.mdp.lattice, shares, mass, unused, row)
         return prior
 
 
 @kernel
-def _move(mass: Floats, total: Floats) -> None:
-    """Add `mass` to `total` and clear it, writing only where there is any."""
-    for first in range(0, len(mass), 64):
-        part, out, occupied = mass[first : first + 64], total[first : first + 64], 0
-        for i in range(len(part)):
-            occupied += part[i] != 0
-        for i in range(len(part) if occupied else 0):
-            out[i] += part[i]
-            part[i] = 0.0
+def _advance(lattice: Lattice, shares: Floats, mass: Floats, visits: Floats, out: Floats) -> None:
+    """Count `mass` into `visits`, and move it one step into `out`, leaving zeros behind.
+
+    This is `Sweeps.push` for `shares[battery and place, action]`. A policy that is the same along
+    the damage axis spares reading a table of all states, which is most of that function's time.
+    """
+    _advance_rows(lattice, shares, mass, visits, out, np.empty((3, lattice.damage_max)))
+    out[-3:] += mass[-3:]
+    mass[-3:] = 0.0
+
+
+@inner
+def _advance_rows(
+    lattice: Lattice, shares: Floats, mass: Floats, visits: Floats, out: Floats, room: Floats
+) -> None:
+    width, whole, held, slipped = lattice.damage_max, room[0], room[1], room[2]
+    tick = 1.0 / width
+    for row in range(len(shares)):
+        here, seen, occupied = mass[row * width :], visits[row * width :], 0
+        for d in range(width):
+            occupied += here[d] != 0
+        if not occupied:
+            continue
+        for d in range(width):
+            whole[d] = here[d] if here[d] > VANISHING else 0.0
+            here[d] = 0.0
+        for d in range(width):
+            seen[d] += whole[d]
+        for d in range(width):
+            held[d] = whole[d] * (np.int32(width - d) * tick)
+            slipped[d] = whole[d] * (np.int32(d) * tick)
+        battery, place = lattice.battery_max - row // lattice.places, row % lattice.places
+        moving, count = 0.0, lattice.slip_count[place]
+        for action in range(shares.shape[1]):
+            share = shares[row, action]
+            if share > 0:
+                flow = whole if action == WAIT else held
+                _enter(lattice, lattice.move[place, action], 0, battery, share, flow, out)
+                moving += share * (action != WAIT)
+        for k in range(count if moving else 0):
+            _enter(lattice, lattice.slip[place, k], 1, battery, moving / count, slipped, out)
+
+
+@inner
+def _enter(
+    lattice: Lattice,
+    place: int,
+    slipped: int,
+    battery: int,
+    share: float,
+    flow: Floats,
+    out: Floats,
+) -> None:
+    tile, width = lattice.tile[place], lattice.damage_max
+    start = state_number(lattice, place, lattice.next_battery[tile, slipped, battery], 0)
+    row = out[start:]
+    if len(row) <= len(ENDINGS):
+        row[0] += share * flow.sum()
+    elif tile == Tile.MUD or tile == Tile.REPAIR:
+        worn = lattice.next_damage[tile]
+        for d in range(width):
+            row[np.uint32(worn[d] if worn[d] < width else len(row) - 1)] += share * flow[d]
+    else:
+        for d in range(width):
+            row[d] += share * flow[d]
 
 
 @kernel

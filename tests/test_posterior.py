@@ -10,6 +10,7 @@ from compare.windows import PARTS, Windows, score_windows
 from crackworld import make_world, parse_map, simulate, table_controller
 from mdp_export import CrackworldMDP
 from shields_formal import reach_probability, viability
+from shields_formal.occupancy import occupancy
 
 SETTINGS = {
     "step_drain": 0.2,
@@ -83,6 +84,11 @@ def test_outcomes_match_backward_values():
         values = reach_probability(mdp, policy, [12], target=label, engine="sweep")[0]
         assert flow.outcomes[name] == pytest.approx(mdp.from_start(values), abs=1e-12)
     assert sum(flow.outcomes.values()) == pytest.approx(1, abs=1e-12)
+    running = ~mdp.absorbing
+    assert flow.visits[running] == pytest.approx(occupancy(mdp, policy, 12)[0][running], abs=1e-10)
+    ever = mdp.from_start(reach_probability(mdp, policy, [None])[0])
+    assert not flow.risk(1)[1]
+    assert flow.risk(1000) == (pytest.approx(ever, abs=2e-7), True)
 
 
 def test_three_parts_add_up_only_with_the_true_posterior():

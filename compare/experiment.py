@@ -1,0 +1,281 @@
+"""The report's steps on fixed maps: train, freeze, solve, simulate, and collect the rows."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from compare.ablations import ablation_rows
+from compare.counterexamples import counterexamples
+from compare.formal_rows import formal_jobs, run_formal
+from compare.frozen import Draws, derived_seeds, draw_decisions, worst_case_risk
+from compare.ground_truth import GroundTruth, Protocol, Row, bracketed_scores
+from compare.live_rows import live_row
+from compare.plan import DRAWS, SINGLE_HORIZON, Plan
+from compare.repairs import REPAIR_NAMES, repaired_predictors
+from compare.steps import Steps
+from crackworld import World
+from mdp_export import CrackworldMDP
+from shields_formal import least_risk
+from shields_learned import (
+    Learned,
+    LiveController,
+    is_memoryless,
+    load_learned,
+    named_rule,
+    save_learned,
+    train,
+)
+
+PAPER_CONTROLLERS = ("none", "mh-hard", "mh-soft", "sh30-hard")
+RETRAINED = ("mh-hard-exact-targets", "mh-hard-isotonic")
+MEASURES = (
+    "success", "fail_battery", "fail_damage", "timeout", "fallback_rate", "hopeless_rate",
+    "allowed_ratio", "risk", "risk_within_steps", "worst_case_risk",
+)  # fmt: skip
+
+Tables = dict[str, list[Row]]
+
+
+class Experiment:
+    """Each job returns rows by table name. Scenarios that pose the same problem share steps."""
+
+    def __init__(self, plan: Plan, steps: Steps) -> None:
+        self.plan, self.steps = plan, steps
+        rows = len(plan.worlds) * (3 * len(plan.settings.horizons) + 1)
+        (held_out,) = derived_seeds(plan.seed, "held-out episodes")
+        self.protocol = Protocol(plan.episodes, held_out, plan.settings.tau, plan.engine, rows)
+        self._multi = steps.submit(self._train, False)
+        self._single = steps.submit(self._train, True)
+        self._retrained = steps.submit(self._retrain)
+
+    def run(self) -> Tables:
+        """Every table's rows, in the order of the scenarios."""
+        jobs = self._submit()
+        tables: Tables = defaultdict(list)
+        for scenario in self.plan.worlds:
+            for job in jobs[scenario]:
+                for name, rows in job.result().items():
+                    tables[name] += [{"scenario": scenario} | row for row in rows]
+        for name, future in (("multi-horizon", self._multi), ("single-horizon", self._single)):
+            tables["training"] += [{"predictor": name} | row for row in future.result().log]
+        return tables
+
+    def _submit(self) -> dict[str, list[Future[Tables]]]:
+        # Model by model, so that each can be freed; the short jobs come last, to fill the cores.
+        models: dict[str, tuple[CrackworldMDP, list[str]]] = {}
+        for scenario, world in self.plan.worlds.items():
+            mdp = CrackworldMDP(world)
+            models.setdefault(mdp.fingerprint, (mdp, []))[1].append(scenario)
+        jobs, submit = defaultdict(list), self.steps.submit
+        for mdp, scenarios in models.values():
+            for scenario in scenarios:
+                jobs[scenario].append(submit(self._formal, scenario, mdp, "none"))
+                jobs[scenario] += [submit(self._paper, scenario, mdp, n) for n in PAPER_CONTROLLERS]
+                jobs[scenario].append(submit(self._formal, scenario, mdp, "mh-hard"))
+        for scenario in self.plan.worlds:
+            jobs[scenario].append(submit(self._ablations, scenario))
+        for name in (*REPAIR_NAMES, *RETRAINED):
+            for scenario in self.plan.worlds:
+                jobs[scenario].append(submit(self._repair, scenario, name))
+        return jobs
+
+    def _train(self, single: bool) -> Learned:
+        plan, settings = self.plan, self.plan.settings
+        if plan.predictor is not None and not single:
+            return plan.predictor
+        settings = (
+            settings.model_copy(update={"horizons": (SINGLE_HORIZON,)}) if single else settings
+        )
+        stored = self.steps.run(
+            f"train the {'single' if single else 'multi'}-horizon predictor",
+            ["train", plan.training_world, settings, plan.seed, plan.device],
+            lambda: to_bytes(
+                train(plan.training_world, settings, seed=plan.seed, device=plan.device)
+            ),
+        )
+        return from_bytes(stored)
+
+    def _retrain(self) -> dict[str, Learned]:
+        plan, learned = self.plan, self._multi.result()
+        if not self._memoryless("mh-hard"):  # then there are no exact values to fit
+            return {}
+
+        def compute() -> dict[str, bytes]:
+            repaired = repaired_predictors(
+                learned, plan.training_world, seed=plan.seed, device=plan.device
+            )
+            return {name: to_bytes(one) for name, one in repaired.items()}
+
+        inputs = ["retrain", learned.digest, plan.training_world, plan.seed, plan.device]
+        stored = self.steps.run("fit the repaired predictors", inputs, compute)
+        return {name: from_bytes(data) for name, data in stored.items()}
+
+    def _learned(self, name: str) -> Learned:
+        if name in RETRAINED:
+            return self._retrained.result()[name]
+        return (self._single if name == "sh30-hard" else self._multi).result()
+
+    def _world(self, scenario: str, name: str) -> World:
+        """The scenario's world. Only the soft shield weighs the size of a lone goal reward."""
+        world = self.plan.worlds[scenario]
+        if name == "mh-soft" or world.settings.reward_step or world.settings.reward_goal <= 0:
+            return world
+        return replace(world, settings=world.settings.model_copy(update={"reward_goal": 1.0}))
+
+    def _step(
+        self, scenario: str, name: str, title: str, inputs: Any, compute: Callable[[], Any]
+    ) -> Any:
+        """A step whose result follows from the controller `name`, its world, and `inputs`."""
+        world = self._world(scenario, name)
+        # Settings that only draw the map are left out, since the map itself is there.
+        rules = {k: v for k, v in world.settings if not k.endswith(("_density", "map_seed"))}
+        common = [world.map, rules, self._learned(name).digest, self.plan.settings, self.plan.seed]
+        return self.steps.run(f"{scenario}: {title}", [title, common, inputs], compute)
+
+    def _draws(self, scenario: str, name: str, table: str = "first") -> Draws:
+        # Rules that share a predictor and a world share their rollouts too.
+        world, learned = self._world(scenario, name), self._learned(name)
+        alone = name == "sh30-hard" or world != self._world(scenario, "none")
+        together = [name] if alone else list(filter(self._memoryless, PAPER_CONTROLLERS[:3]))
+        rules = {other: named_rule(other, self.plan.settings) for other in together}
+        seeds = derived_seeds(self.plan.seed, f"{table} table", DRAWS)
+        title = f"draw the {table} table of {', '.join(together)}"
+        found = self._step(
+            scenario, name, title, [], lambda: draw_decisions(learned, world, rules, seeds)
+        )
+        return Draws(found[name])
+
+    def _memoryless(self, name: str) -> bool:
+        return is_memoryless(self._learned(name), named_rule(name, self.plan.settings))
+
+    def _live(self, scenario: str, name: str, episodes: int) -> Row:
+        learned, world = self._learned(name), self._world(scenario, name)
+        rule = None if name == "setpoint" else named_rule(name, self.plan.settings)
+        row = self._step(
+            scenario, name, f"simulate {name}", episodes,
+            lambda: live_row(learned, world, name, episodes, self.protocol.seed, rule),
+        )  # fmt: skip
+        return dict(row)
+
+    def _repair(self, scenario: str, name: str) -> Tables:
+        if name in RETRAINED and not self._retrained.result():
+            return {}
+        row = self._live(scenario, name, self.plan.side_episodes)
+        return {"shields": [row | {"family": "repair"}]}
+
+    def _ablations(self, scenario: str) -> Tables:
+        if not self._memoryless("mh-hard"):
+            return {}
+        learned, world = self._learned("mh-hard"), self._world(scenario, "mh-hard")
+        learned = replace(learned, settings=self.plan.settings)
+        episodes, seed = self.plan.side_episodes, self.protocol.seed
+        rows = self._step(
+            scenario, "mh-hard", "replace each part of mh-hard", episodes,
+            lambda: ablation_rows(learned, world, episodes=episodes, seed=seed),
+        )  # fmt: skip
+        return {"ablations": rows}
+
+    def _paper(self, scenario: str, mdp: CrackworldMDP, name: str) -> Tables:
+        """One of the paper's controllers: live, and frozen wherever it is memoryless."""
+        live, protocol = self._live(scenario, name, self.plan.episodes), self.protocol
+        live |= {"family": "learned"}
+        if not self._memoryless(name):
+            learned, rule = self._learned(name), named_rule(name, self.plan.settings)
+            world = self._world(scenario, name)
+            controller = LiveController(learned, world, rule, protocol.episodes, protocol.seed)
+            rows = self._step(
+                scenario, name, f"score the predictor under {name}", protocol,
+                lambda: bracketed_scores(mdp, controller, learned, protocol),
+            )  # fmt: skip
+            labels = {"controller": name, "played_by": name}
+            return {"shields": [live], "calibration": [labels | row for row in rows]}
+
+        first, second = (self._draws(scenario, name, table) for table in ("first", "second"))
+        predictors = {name: self._learned(name)}
+        predictors |= self._retrained.result() if name == "mh-hard" else {}
+        tables: Tables = self._step(
+            scenario, name, f"exact values under {name}",
+            [protocol, [one.digest for one in predictors.values()]],
+            lambda: solve_frozen(mdp, name, first, second, predictors, protocol),
+        )  # fmt: skip
+        (row,) = tables["shields"]
+        kept = {key: live[key] for key in ("guarantee", "family", "description", "episodes")}
+        beside = {f"live_{key}": live[key] for key in MEASURES if live.get(key) is not None}
+        intervals = {f"live_{key}": pair for key, pair in live["intervals"].items()}
+        return tables | {"shields": [row | kept | beside | {"intervals": intervals}]}
+
+    def _formal(self, scenario: str, mdp: CrackworldMDP, agent: str) -> Tables:
+        """Formal shields around the frozen planner, or behind the frozen hard shield."""
+        if not self._memoryless(agent):
+            return {}
+        plan, backed, table = self.plan, agent != "none", self._draws(scenario, agent).table
+        jobs = formal_jobs(plan.risks, plan.headline_risk, backed)
+        options = {
+            "episodes": plan.side_episodes,
+            "seed": self.protocol.seed,
+            "engine": plan.engine,
+        }
+        result = self._step(
+            scenario, agent, f"formal shields {'behind mh-hard' if backed else 'on the planner'}",
+            [jobs, options],
+            lambda: [list(run_formal(mdp, table, jobs, **options)), least_risk(mdp).start],
+        )  # fmt: skip
+        rows, least = result
+        rows = [
+            row
+            | {"controller": "mh-hard+" * backed + row["controller"], "kind": row["controller"]}
+            | {"family": "backed" if backed else "formal"}
+            for row in rows
+        ]
+        return {"shields": rows} | ({} if backed else {"least_risk": [{"least_risk": least}]})
+
+
+def solve_frozen(
+    mdp: CrackworldMDP,
+    name: str,
+    first: Draws,
+    second: Draws,
+    predictors: Mapping[str, Learned],
+    protocol: Protocol,
+) -> Tables:
+    """All that the report says of one frozen controller. The diagnosis is that of `mh-hard`."""
+    learned, diagnose, hard = predictors[name], name == "mh-hard", name.endswith("hard")
+    truth = GroundTruth(mdp, first, learned.horizons, protocol, all_lengths=diagnose)
+    worst, settled = worst_case_risk(mdp, first if hard else None)
+    methods = dict.fromkeys(MEASURES, "exact")
+    for key, exact in (("risk", truth.risk_is_exact), ("worst_case_risk", settled)):
+        methods[key] = "exact" if exact else "lower bound"
+    row = {"controller": name} | truth.measures() | truth.second_table(second.table)
+    row |= {"worst_case_risk": worst, "methods": methods} | (truth.disagreement() if hard else {})
+    tables: Tables = defaultdict(list, shields=[row])
+    for label, predictor in predictors.items():
+        scores, keys = truth.score(predictor), {"controller": label, "played_by": name}
+        tables["calibration"] += [keys | scored for scored in scores["rows"]]
+        tables["reliability"] += [keys | scored for scored in scores["reliability"]]
+        if label == "mh-hard":
+            tables["error_maps"] = [
+                dict(zip(("by_cell", "by_level"), scores["grids"], strict=True))
+            ]
+    if diagnose:
+        longest = truth.values[truth.horizons.index(max(truth.horizons))]
+        paths = counterexamples(
+            mdp, learned, first.mean("called_safe"), first.safe_scores(), longest
+        )
+        tables |= {"counterexamples": paths, "hidden_damage": truth.hidden_damage()}
+    return tables
+
+
+def to_bytes(learned: Learned) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        save_learned(learned, path := Path(folder, "predictor.safetensors"))
+        return path.read_bytes()
+
+
+def from_bytes(data: bytes) -> Learned:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "predictor.safetensors")).write_bytes(data)
+        return load_learned(path)

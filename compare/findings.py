@@ -1,0 +1,197 @@
+"""The report's opening sentences. Each follows from the rows, whatever their numbers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from compare.page import percent, shown
+
+Row = Mapping[str, Any]
+Tables = Mapping[str, Sequence[Row]]
+
+NEGLIGIBLE_GAIN = 0.001
+PART_NAMES = {
+    "chance": "chance",
+    "hidden_damage": "hidden damage",
+    "learning_error": "learning error",
+}
+
+
+def select(rows: Sequence[Row], **wanted: Any) -> list[Row]:
+    return [row for row in rows if all(row.get(key) == value for key, value in wanted.items())]
+
+
+def listed(words: Sequence[str]) -> str:
+    """
+    >>> listed(["a"]), listed(["a", "b", "c"])
+    ('a', 'a, b and c')
+    """
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def accuracy_sentence(row: Row, tau: float) -> str:
+    """What a row of `exact_errors` says, as the end of a sentence."""
+    gap = row["constant_rmse"] - row["rmse"]
+    verdict = "the same as" if abs(gap) < 1e-9 else "better than" if gap > 0 else "worse than"
+    text = (
+        f"the predictor's root-mean-square error is {shown(row['rmse'])}, {verdict} the best "
+        f"constant's {shown(row['constant_rmse'])}."
+    )
+    if row["false_safe_rate"] is None:
+        return f"{text} No case has an exact viability below τ = {tau:g}."
+    return (
+        f"{text} It calls safe {percent(row['false_safe_rate'])} of the cases whose exact "
+        f"viability is below τ = {tau:g}."
+    )
+
+
+def findings(tables: Tables, scenario: str, tau: float, nu: float) -> list[str]:
+    """The findings on `scenario`, with the shifts and the checks over all scenarios."""
+    here = {name: select(rows, scenario=scenario) for name, rows in tables.items()}
+    sentences = (
+        _prediction(tables["calibration"], scenario, tau),
+        _learned(here["shields"]),
+        _formal(here["shields"], nu),
+        _diagnosis(here),
+        _repair(here["shields"], nu),
+        _checks(tables["calibration"]),
+    )
+    return [sentence for sentence in sentences if sentence]
+
+
+def _prediction(calibration: Sequence[Row], scenario: str, tau: float) -> str:
+    rows = select(calibration, controller="mh-hard")
+    horizon = max(row["horizon"] for row in rows)
+    rows = select(rows, horizon=horizon)
+    (row,) = select(rows, scenario=scenario)
+    if "rmse" not in row:
+        return (
+            f"The learned shields use history here, so their exact viability is unknown. Over "
+            f"{horizon} steps under the hard shield on {scenario}, the predictor expects "
+            f"{percent(row['mean_prediction'])} survival, and {percent(row['mean_outcome'])} "
+            "was observed."
+        )
+    text = (
+        f"On {scenario}, over {horizon} steps under the hard shield, {accuracy_sentence(row, tau)}"
+    )
+    worst = max(rows, key=lambda other: other["rmse"])
+    if worst["rmse"] > row["rmse"]:
+        text += f" On {worst['scenario']} the error rises to {shown(worst['rmse'])}."
+    return text
+
+
+def _learned(shields: Sequence[Row]) -> str:
+    none, hard, soft = (select(shields, controller=n)[0] for n in ("none", "mh-hard", "mh-soft"))
+    failing = [percent(row["risk_within_steps"]) for row in (none, hard, soft)]
+    text = (
+        "The unshielded planner fails in {} of episodes, the learned hard shield in {} and the "
+        "soft one in {}.".format(*failing)
+        + f" The hard shield finds no safe action on {percent(hard['fallback_rate'])} of steps."
+    )
+    if (worst := hard.get("worst_case_risk")) is None:
+        return text
+    least = "" if hard["methods"]["worst_case_risk"] == "exact" else "at least "
+    return f"{text} The worst agent under it fails with probability {least}{shown(worst)}."
+
+
+def _formal(shields: Sequence[Row], nu: float) -> str:
+    rows = [row for row in select(shields, family="formal") if row.get("allowed_ratio") is not None]
+    (classical,) = select(rows, controller="classical")
+    text = (
+        f"Under the classical formal shield no agent's risk exceeds "
+        f"{shown(classical['worst_case_risk'])}. It lets {percent(classical['allowed_ratio'])} of "
+        f"the planner's actions through, and {percent(classical['success'])} of episodes succeed."
+    )
+    safe = select(rows, guarantee="safe", nu=nu)
+    if not safe:
+        return f"{text} No shield keeps the risk within ν = {nu:g}."
+    best = max(safe, key=lambda row: row["allowed_ratio"])
+    if best["allowed_ratio"] <= classical["allowed_ratio"] + NEGLIGIBLE_GAIN:
+        return f"{text} Allowing a risk of ν = {nu:g} lets no safe shield pass noticeably more."
+    return (
+        f"{text} With a risk of at most ν = {nu:g}, the {best['controller']} shield lets the most "
+        f"through: {percent(best['allowed_ratio'])}, with {percent(best['success'])} success."
+    )
+
+
+def _diagnosis(here: Tables) -> str:
+    rows = [row for row in select(here["calibration"], controller="mh-hard") if "chance" in row]
+    if not rows or not (row := max(rows, key=lambda row: row["horizon"]))["brier_parts"]:
+        return ""
+    shares = [
+        f"{percent(row[key] / row['brier_parts'])} {name}" for key, name in PART_NAMES.items()
+    ]
+    text = f"The predictor's Brier score over {row['horizon']} steps is {listed(shares)}."
+    by_part = {row["replaced"]: row for row in here.get("ablations", ())}
+    if by_part:
+        before, after = by_part["nothing"], by_part["predictor"]
+        text += (
+            f" With exact values in its place, the hard shield fails in "
+            f"{percent(after['risk_within_steps'])} of {after['episodes']:,} simulated episodes, "
+            f"against {percent(before['risk_within_steps'])}"
+        )
+        (low, high), other = (one["intervals"]["risk_within_steps"] for one in (before, after))
+        text += "; the intervals overlap." if other[0] <= high and low <= other[1] else "."
+    return text
+
+
+def _repair(shields: Sequence[Row], nu: float) -> str:
+    repairs = [row for row in select(shields, family="repair") if row["controller"] != "setpoint"]
+    best = min(repairs, key=lambda row: (row["risk_within_steps"], -row["success"]))
+    text = (
+        f"Of the {len(repairs)} learned repairs, {best['controller']} fails least: in "
+        f"{percent(best['risk_within_steps'])} of {best['episodes']:,} simulated episodes, with "
+        f"{percent(best['success'])} success."
+    )
+    backed = [
+        row
+        for row in select(shields, family="backed", guarantee="safe")
+        if row.get("risk") is not None and row["risk"] <= nu and row.get("nu") in (nu, None)
+    ]
+    if not backed:
+        return text
+    best = max(backed, key=lambda row: row["success"])
+    return (
+        f"{text} With the {best['kind']} shield behind it, the hard shield has a certified risk of "
+        f"{shown(best['risk'])} and {percent(best['success'])} success."
+    )
+
+
+def _checks(calibration: Sequence[Row]) -> str:
+    rows = [row for row in calibration if "agrees" in row and row["controller"] == row["played_by"]]
+    misses = [
+        f"{row['scenario']} under {row['controller']} at {row['horizon']} steps"
+        for row in rows
+        if not row["agrees"]
+    ]
+    if misses:
+        return (
+            "Warning: observed survival contradicts the exact values, at the 99% level, for "
+            f"{listed(misses)}. Do not rely on those rows."
+        )
+    return (
+        f"As a check, observed survival agrees with the exact values in all {len(rows)} rows, "
+        "within simultaneous 99% intervals."
+    )
+
+
+def gain_sentences(shields: Sequence[Row]) -> list[str]:
+    """For each scenario, the kinds with a guarantee that allow no more than the classical one."""
+    without_gain: dict[tuple[str, ...], list[str]] = {}
+    rows = [row for row in select(shields, family="formal") if row.get("allowed_ratio") is not None]
+    for classical in select(rows, controller="classical"):
+        reached: dict[str, float] = {}
+        for row in select(rows, scenario=classical["scenario"]):
+            # A simulated gain counts only if its whole interval shows it.
+            least = (row.get("intervals") or {}).get("allowed_ratio", [row["allowed_ratio"]])[0]
+            reached[row["controller"]] = max(least, reached.get(row["controller"], 0))
+        del reached["classical"]
+        mark = classical["allowed_ratio"] + NEGLIGIBLE_GAIN
+        kinds = tuple(kind for kind, ratio in reached.items() if ratio <= mark)
+        without_gain.setdefault(kinds, []).append(classical["scenario"])
+    return [
+        f"On {listed(scenarios)}, {listed(kinds)} gain{'s' * (len(kinds) == 1)} nothing over the "
+        f"classical shield: at no ν tried is the allowed ratio more than {NEGLIGIBLE_GAIN} above "
+        "its own, beyond sampling error."
+        for kinds, scenarios in without_gain.items()
+        if kinds
+    ]

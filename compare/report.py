@@ -1,0 +1,149 @@
+"""The report: learned predictions and shields against exact values, as a page with its data."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from compare.cache import Cache, code_digest, versions
+from compare.page import Content, Details, Page, Section, Table
+from compare.plan import Plan, make_plan
+from compare.progress import Progress
+from compare.results import stamped, write_csv, write_json
+from compare.steps import Steps
+from crackworld import Map
+from crackworld.files import StrPath, atomic_path
+from crackworld.jit import thread_count
+from shields_formal.exact import Engine
+from shields_learned import Learned
+
+SHIELD_COLUMNS = (
+    "scenario", "controller", "nu", "guarantee", "success", "fail_battery", "fail_damage",
+    "timeout", "fallback_rate", "allowed_ratio", "risk", "risk_within_steps", "worst_case_risk",
+)  # fmt: skip
+CALIBRATION_COLUMNS = (
+    "scenario", "controller", "horizon", "mean_prediction", "mean_exact", "mean_outcome",
+    "mae", "rmse", "constant_rmse",
+)  # fmt: skip
+
+
+def report(
+    out: StrPath = "out/report",
+    preset: str = "default",
+    *,
+    scenario: str | None = None,
+    map: Map | StrPath | None = None,
+    settings: Mapping[str, Any] | None = None,
+    predictor: Learned | StrPath | None = None,
+    risks: Sequence[float] | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    engine: Engine = "storm",
+    device: str = "cpu",
+    cache: Cache | None = None,
+    show_progress: bool = True,
+) -> dict[str, Any]:
+    """Write report.html, summary.json, calibration.csv and shields.csv, and return the summary.
+
+    The predictors are trained on the default scenario, and judged on `scenario` or else on all
+    four. `map` and `settings`, which are the world's and the learner's, apply to all of them.
+    """
+    plan = make_plan(
+        preset, scenario=scenario, map=map, settings=settings, predictor=predictor,
+        risks=risks, episodes=episodes, seed=seed, engine=engine, device=device,
+    )  # fmt: skip
+    folder = Path(out)
+    with atomic_path(folder / ".writable") as probe:  # to fail now, not after the work
+        probe.touch()
+    (folder / ".writable").unlink(missing_ok=True)
+
+    with Progress(show_progress) as progress, Steps(cache or Cache(), progress) as steps:
+        content = _content(plan, steps)
+    rows = [*content.shields, *content.calibration]
+    differences = [r["engine_difference"] for r in rows if r.get("engine_difference") is not None]
+    made = {
+        "preset": preset,
+        "seed": seed,
+        "engine": engine,
+        "engine_difference": max(differences, default=None),
+        "device": device,
+        "threads": thread_count(),
+        "seconds": progress.elapsed,
+        "code_digest": code_digest(),
+        "versions": versions(),
+        "learned_settings": plan.settings.model_dump(),
+        "timings": progress.timings,
+    }
+    tables = {"shields": content.shields, "calibration": content.calibration}
+    summary = stamped("report", {"findings": content.findings} | made | tables | content.extra)
+    write_csv(folder / "shields.csv", [_flat(row) for row in content.shields], SHIELD_COLUMNS)
+    write_csv(folder / "calibration.csv", content.calibration, CALIBRATION_COLUMNS)
+    write_json(folder / "summary.json", "report", summary)
+    sections = [*content.sections, _provenance(plan, summary)]
+    title = "Learned and formal shields against exact probabilities"
+    Page(title, content.lead, content.findings, sections).write(folder / "report.html")
+    return summary
+
+
+def _content(plan: Plan, steps: Steps) -> Content:
+    if plan.preset == "paper":
+        from compare.paper import paper_report
+
+        return paper_report(
+            steps, world_overrides=plan.world_overrides, settings=plan.settings,
+            scenarios=list(plan.worlds), seed=plan.seed, engine=plan.engine, device=plan.device,
+            predictor=plan.predictor,
+        )  # fmt: skip
+    from compare.experiment import Experiment
+    from compare.report_page import report_content
+
+    return report_content(plan, Experiment(plan, steps).run(), steps.progress)
+
+
+def _flat(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row with its intervals and methods as columns."""
+    flat = dict(row)
+    for name, (low, high) in (row.get("intervals") or {}).items():
+        flat |= {f"{name}_low": low, f"{name}_high": high}
+    return flat | {f"{name}_method": how for name, how in (row.get("methods") or {}).items()}
+
+
+def _provenance(plan: Plan, summary: Mapping[str, Any]) -> Section:
+    def listing(values: Mapping[str, Any]) -> Table:
+        rows = [{"name": name, "value": str(value)} for name, value in values.items()]
+        return Table(rows, {"name": "name", "value": "value"})
+
+    timings, difference = summary["timings"], summary["engine_difference"]
+    engines = (
+        "Exact values come from the built-in sweeps alone; Storm did not check them."
+        if difference is None
+        else "Wherever Storm and the built-in sweeps both give a value, they differ by at most "
+        f"{difference:.1e}."
+    )
+    run = (
+        f"Preset {plan.preset}, seed {plan.seed}. The run took {summary['seconds']:.0f} s on "
+        f"{summary['threads']} threads, with {sum(step['cached'] for step in timings)} of its "
+        f"{len(timings)} steps from the cache. Every number is in summary.json, shields.csv or "
+        "calibration.csv, beside this page."
+    )
+    worlds = {name: dict(world.settings) for name, world in plan.worlds.items()}
+    if plan.preset == "paper":
+        worlds = {name: values | {"maps": "per_episode"} for name, values in worlds.items()}
+    by_key = [
+        {"name": key} | {name: str(values[key]) for name, values in worlds.items()}
+        for key, value in plan.training_world.settings
+        if value is not None
+    ]
+    protocol = summary["learned_settings"] | summary.get("settings", {}) | {"device": plan.device}
+    slowest = sorted(timings, key=lambda step: -step["seconds"])
+    columns = {"step": "step", "seconds": "seconds", "cached": "cached"}
+    return Section(
+        "How it was made",
+        [
+            engines,
+            run,
+            Details("Worlds", [Table(by_key, {"name": "setting"} | {n: n for n in worlds})]),
+            Details("Training, protocol and seeds", [listing(protocol)]),
+            Details("Versions", [listing(versions() | {"source digest": code_digest()[:16]})]),
+            Details("Timings", [Table(slowest, columns, "Steps overlap in time.", digits=1)]),
+        ],
+    )
