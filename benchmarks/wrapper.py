@@ -1,0 +1,40 @@
+"""A shielded Gymnasium step against a bare one, resets included."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from benchmarks.timing import Row, timed
+from mdp_export import from_gymnasium
+from shields_formal import make_shield
+from shields_formal.wrapper import ShieldWrapper
+
+STEPS = 20_000
+CASES = (
+    ("FrozenLake8x8-v1", "classical", None, 0.5),
+    ("FrozenLake8x8-v1", "budget", 0.2, 0.5),
+    ("CliffWalkingSlippery-v1", "classical", None, None),
+    ("Crackworld-v0", "classical", None, None),
+)
+
+
+def play(env: gym.Env[Any, Any], actions: list[int]) -> None:
+    env.reset(seed=0)
+    for action in actions:
+        _, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            env.reset()
+
+
+def run() -> Iterator[Row]:
+    for name, kind, risk, goal in CASES:
+        bare = gym.make(name)
+        shielded = ShieldWrapper(gym.make(name), make_shield(from_gymnasium(bare), kind, risk))
+        actions = np.random.default_rng(0).integers(bare.action_space.n, size=STEPS).tolist()
+        seconds, baseline = (timed(partial(play, env, actions)) / STEPS for env in (shielded, bare))
+        yield Row(
+            f"A step of {name} under the {kind} shield", seconds, "The bare step", baseline, goal
+        )
