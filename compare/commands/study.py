@@ -1,0 +1,74 @@
+"""`compare study`."""
+
+import sys
+from pathlib import Path
+from textwrap import fill
+from typing import Annotated
+
+import typer
+
+from compare.commands.common import JsonOption, print_json, print_table
+
+
+def command(
+    file: Annotated[Path, typer.Argument(metavar="FILE.toml", help="The study's grid.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where results go.")] = Path("out/study"),
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Local processes.  [default: as cores and memory allow]"),
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
+    cache: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where finished jobs are kept.  [default: $CRACKWORLD_CACHE, else your cache]",
+        ),
+    ] = None,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Neither read nor write the cache.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare shields over many maps, scenarios, training seeds, thresholds and risk bounds.
+
+    \b
+    FILE.toml may be as short as its first line:
+      maps = 20
+      scenarios = ["default", "shift_mud"]
+      seeds = [0, 1]
+      shields = ["mh-hard", "classical", "budget"]
+      taus = [0.7, 0.8]
+      risks = [0.05]
+      [settings]
+      width = 8
+
+    Writes report.html, summary.json and CSV tables. Each job is saved as it finishes, so the same
+    command carries on after an interruption. If a job failed, the exit status is 1.
+    """
+    try:
+        from compare.cache import Cache
+        from compare.study import study
+
+        jobs = Cache(cache, enabled=not no_cache)
+        summary = study(file, out, workers=workers, scheduler=scheduler, cache=jobs)
+    except KeyboardInterrupt:
+        resume = "" if no_cache else " The same command carries on from the finished jobs."
+        print(f"Interrupted.{resume}", file=sys.stderr)
+        raise typer.Exit(130) from None
+    if as_json:
+        print_json(summary)
+    else:
+        rows: dict[tuple[object, ...], dict[str, object]] = {}
+        for row in summary["shields"]:
+            key = {name: row[name] for name in ("scenario", "controller", "tau", "nu", "maps")}
+            if row["measure"] in ("success", "failure", "timeout", "allowed_ratio"):
+                rows.setdefault(tuple(key.values()), key)[row["measure"]] = row["mean"]
+        print_table(rows.values(), "Means over maps, simulated", digits=3)
+        for finding in summary["findings"]:
+            print(f"\n{fill(finding, 100)}")
+        print(f"\nOpen {out / 'report.html'}")
+    if summary["failures"]:
+        raise typer.Exit(1)

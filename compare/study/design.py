@@ -1,0 +1,147 @@
+"""A study's TOML file, checked and resolved before any work starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field, StrictInt
+
+from compare.plan import FEWEST_EPISODES, PREDICTOR_VIEW, _check_world
+from crackworld import InputError, World, make_world, read_map
+from crackworld.files import StrPath
+from crackworld.settings import Checked, Share, read_toml, scenario_name, suggestion, validated
+from mdp_export import storm_available
+from shields_formal import KINDS
+from shields_learned import Learned, LearnedSettings, load_learned, split_settings
+
+LEARNED = ("none", "mh-hard", "mh-soft", "mh-hard-quantile", "mh-hard-matched")
+"""The learned controllers that a table over observations describes."""
+FORMAL = tuple(kind for kind in KINDS if kind != "none")
+MAX_MAPS = 10_000
+
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+_some = (BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v]), Field(min_length=1))
+
+
+class StudyFile(Checked):
+    """`docs/study.md` explains each key."""
+
+    maps: StrictInt | list[Seed | str] = 10
+    scenarios: Annotated[tuple[str, ...], *_some] = ("default", "shift_mud", "latent_damage_stress")
+    seeds: Annotated[tuple[Seed, ...], *_some] = (0,)
+    shields: Annotated[tuple[str, ...], *_some] = ("mh-hard", "classical")
+    taus: Annotated[tuple[Share, ...], *_some] | None = None
+    risks: Annotated[tuple[Share, ...], *_some] = (0.05,)
+    episodes: Annotated[int, Field(ge=FEWEST_EPISODES)] = 1000
+    storm_sample: Annotated[int, Field(ge=0)] = 1
+    predictor: str | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+
+class Arm(NamedTuple):
+    """One controller at one threshold or risk bound. A formal shield wraps the planner."""
+
+    controller: str
+    tau: float | None = None
+    nu: float | None = None
+
+    @property
+    def label(self) -> str:
+        given = [f"{sign} = {v:g}" for sign, v in zip("τν", self[1:], strict=True) if v is not None]
+        return ", ".join([self.controller, *given])
+
+
+@dataclass(frozen=True)
+class Design:
+    """The grid. `worlds` are by (scenario, map name), and `arms` begin with the planner."""
+
+    worlds: dict[tuple[str, str], World]
+    training_world: World
+    learning: LearnedSettings
+    predictor: Learned | None
+    seeds: list[int]
+    arms: list[Arm]
+    episodes: int
+    storm_sample: int
+
+    @property
+    def scenarios(self) -> list[str]:
+        return list(dict.fromkeys(scenario for scenario, _ in self.worlds))
+
+    @property
+    def maps(self) -> list[str]:
+        return list(dict.fromkeys(name for _, name in self.worlds))
+
+
+def read_design(source: StrPath | Mapping[str, Any]) -> Design:
+    """The design in a TOML file, whose paths are relative to it, or in a mapping of its keys."""
+    mapping = isinstance(source, Mapping)
+    content = source if isinstance(source, Mapping) else read_toml(source)
+    folder = Path() if isinstance(source, Mapping) else Path(source).parent
+    if not content and not mapping:
+        raise InputError(f"{source} is empty. A study needs at least a line such as `maps = 10`.")
+    file = validated(StudyFile, content)
+    given = {k.lower(): v.lower() if isinstance(v, str) else v for k, v in file.settings.items()}
+    for key, instead in (("maps", "maps"), ("map_seed", "maps"), ("tau", "taus")):
+        if key in given:
+            raise InputError(f"A study takes no {key} under [settings]. Give {instead} above it.")
+    overrides, learning = split_settings(given)
+    if file.storm_sample and not storm_available():
+        raise InputError("Storm's re-check needs stormpy, which is missing. Set storm_sample = 0.")
+
+    predictor, seeds = None, list(dict.fromkeys(file.seeds))
+    if file.predictor is not None:
+        predictor = load_learned(folder / file.predictor)
+        if fixed := [key for key in given if key not in overrides] + ["seeds"] * (len(seeds) > 1):
+            raise InputError(f"{fixed[0]} was fixed when the predictor was trained. Leave it out.")
+        learning = predictor.settings
+        overrides = {k: getattr(predictor.world_settings, k) for k in PREDICTOR_VIEW} | overrides
+
+    count = file.maps if isinstance(file.maps, int) else len(file.maps)
+    if not 1 <= count <= MAX_MAPS:
+        raise InputError(f"A study has from 1 to {MAX_MAPS:,} maps, got {count:,}.")
+    names = range(count) if isinstance(file.maps, int) else file.maps
+    drawn = {name: read_map(folder / name) for name in names if isinstance(name, str)}
+    if sizes := {(map.width, map.height) for map in drawn.values()}:
+        if len(sizes) > 1:
+            raise InputError(f"One predictor serves maps of one size, got {sorted(sizes)}.")
+        overrides = dict(zip(("width", "height"), sizes.pop(), strict=True)) | overrides
+    worlds = {
+        (scenario, str(name)): make_world(scenario, drawn[name], **overrides)
+        if isinstance(name, str)
+        else make_world(scenario, map_seed=name, **overrides)
+        for name in names
+        for scenario in map(scenario_name, file.scenarios)
+    }
+    training_world = make_world(maps="per_episode", **overrides)
+    for world in {scenario: world for (scenario, _), world in worlds.items()}.values():
+        _check_world(world, "default", learning.depth, file.episodes)
+        if predictor is not None:
+            predictor.check(world)
+    if training_world.settings.history_length > learning.depth:
+        raise InputError(
+            f"With history_length above the longest horizon, {learning.depth}, the learned shield "
+            "uses history and has no exact values. Shorten it."
+        )
+    arms = _arms(file, learning.tau)
+    sample = min(file.storm_sample, len(set(names)))
+    return Design(worlds, training_world, learning, predictor, seeds, arms, file.episodes, sample)
+
+
+def _arms(file: StudyFile, tau: float) -> list[Arm]:
+    arms = [Arm("none")]
+    for name in (shield.strip().lower().replace("_", "-") for shield in file.shields):
+        if name not in LEARNED + FORMAL:
+            raise InputError(f"Unknown shield {name!r}. {suggestion(name, LEARNED + FORMAL)}")
+        if name.startswith("mh-hard"):
+            arms += [Arm(name, tau=value) for value in file.taus or [tau]]
+        elif name in FORMAL and name != "classical":
+            arms += [Arm(name, nu=value) for value in file.risks]
+        else:
+            arms.append(Arm(name))
+    if "risks" in file.model_fields_set and all(arm.nu is None for arm in arms):
+        raise InputError("No shield of this study takes a risk bound. Add one, such as tailored.")
+    if file.taus and all(arm.tau is None for arm in arms):
+        raise InputError("No shield of this study takes a threshold. Add mh-hard, or drop taus.")
+    return list(dict.fromkeys(arms))

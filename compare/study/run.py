@@ -1,0 +1,201 @@
+"""Running a study: train, freeze, one job a map and scenario, and then the tables and the page."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from compare.cache import Cache, code_digest, digest, pack, unpack, versions
+from compare.progress import Progress
+from compare.results import stamped, write_csv, write_json
+from compare.study import jobs
+from compare.study.design import LEARNED, Arm, Design, read_design
+from compare.study.workers import DaskWorkers, LocalWorkers, Workers
+from crackworld import InputError, Settings, World
+from crackworld.files import StrPath, atomic_path
+from crackworld.jit import thread_count
+from mdp_export import CrackworldMDP
+from mdp_export.limits import available_memory
+from shields_learned import named_rule, table_on
+from shields_learned.storage import to_bytes
+
+BYTES_PER_STATE = 800
+MAX_WORKERS = 256
+
+
+class Job(NamedTuple):
+    """`inputs` decide the result. The `arguments` are large, so they are made when it starts."""
+
+    name: str
+    function: Callable[..., Any]
+    inputs: Any
+    arguments: Callable[[], tuple[Any, ...]]
+
+
+class Runner:
+    """Runs jobs that the cache lacks, and saves each as it finishes."""
+
+    def __init__(self, workers: Workers, cache: Cache, progress: Progress) -> None:
+        self.workers, self.cache, self.progress = workers, cache, progress
+        self.failures: list[dict[str, str]] = []
+        self.computed = self.cached = 0
+
+    def run(self, todo: Mapping[Any, Job]) -> dict[Hashable, Any]:
+        """The results by key, in the order given. Failed jobs go to `failures` instead."""
+        keys = {k: self.cache.key(job.function.__name__, job.inputs) for k, job in todo.items()}
+        results = {k: value for k in todo if (value := self.cache.get(keys[k])) is not None}
+        if results:
+            self.progress.say(f"{len(results)} of {len(todo)} jobs are in the cache.")
+        self.cached += len(results)
+        waiting, errors = [k for k in reversed(list(todo)) if k not in results], {}
+        running: dict[Future[Any], Any] = {}
+        warned = False
+        while waiting or running:
+            if not (capacity := self.workers.capacity()) and not warned:
+                self.progress.say("The scheduler has no workers. Waiting for `dask worker`.")
+            warned = not capacity
+            while waiting and len(running) < 2 * capacity:
+                job = todo[key := waiting.pop()]
+                call = (code_digest(), job.function, job.arguments())
+                running[self.workers.submit(jobs.perform, *call)] = key
+            for future in wait(running or [Future()], 1, FIRST_COMPLETED).done:
+                key, outcome = running.pop(future), "done"
+                try:
+                    results[key] = unpack(pack(future.result()))
+                except (Exception, CancelledError) as error:
+                    named = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+                    errors[key] = f"{named}{error}"
+                    outcome = f"FAILED. {errors[key]}"
+                else:
+                    self.cache.put(keys[key], results[key])
+                    self.computed += 1
+                count = f"{len(results) + len(errors)}/{len(todo)}"
+                self.progress.say(
+                    f"[{self.progress.elapsed:4.0f} s] {count} {todo[key].name}: {outcome}"
+                )
+        self.failures += [{"job": todo[k].name, "error": errors[k]} for k in todo if k in errors]
+        return {key: results[key] for key in todo if key in results}
+
+    def run_all(self, todo: Mapping[Any, Job]) -> dict[Hashable, Any]:
+        """As `run`, for jobs that all others need."""
+        results = self.run(todo)
+        if self.failures:
+            raise InputError(
+                "The study cannot go on: {job} failed. {error}".format(**self.failures[0])
+            )
+        return results
+
+
+def study(
+    source: StrPath | Mapping[str, Any],
+    out: StrPath = "out/study",
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    cache: Cache | None = None,
+    show_progress: bool = True,
+) -> dict[str, Any]:
+    """Run the study of a TOML file, write its page and tables to `out`, and return the summary.
+
+    Jobs run in `workers` local processes, by default as many as cores and memory allow, or on the
+    Dask `scheduler`. Failed jobs are listed under `failures`; a later call tries them again.
+    """
+    from compare.study.page import study_findings, study_page
+    from compare.study.tables import study_tables
+
+    design, folder, cache = read_design(source), Path(out), cache or Cache()
+    if workers is not None and (scheduler or not 1 <= workers <= MAX_WORKERS):
+        raise InputError(f"--workers goes from 1 to {MAX_WORKERS}, and not with --scheduler.")
+    with atomic_path(folder / ".writable") as probe:  # to fail now, not after the work
+        probe.touch()
+    (folder / ".writable").unlink(missing_ok=True)
+
+    pool = DaskWorkers(scheduler) if scheduler else LocalWorkers(workers or _fitting(design))
+    with closing(pool), Progress(show_progress) as progress:
+        runner = Runner(pool, cache, progress)
+        results = runner.run(_map_jobs(design, *_controllers(design, runner)))
+        if cache.problem:
+            progress.say(f"Some jobs were not saved, and a rerun repeats them. {cache.problem}")
+    tables = study_tables(design, results)
+    rechecks = [r.get("engine_difference") for r in tables["runs"] + tables["calibration_runs"]]
+    made = {
+        "complete": not runner.failures,
+        "failures": runner.failures,
+        "maps": design.maps,
+        "scenarios": design.scenarios,
+        "seeds": design.seeds,
+        "episodes": design.episodes,
+        "storm_sample": design.maps[: design.storm_sample],
+        "engine_difference": max((d for d in rechecks if d is not None), default=None),
+        "jobs_computed": runner.computed,
+        "jobs_cached": runner.cached,
+        "seconds": progress.elapsed,
+        "code_digest": code_digest(),
+        "versions": versions(),
+        "learned_settings": design.learning.model_dump(),
+    }
+    for name, rows in tables.items():
+        write_csv(folder / f"{name}.csv", rows)
+    spread = {name: tables[name] for name in ("shields", "differences", "calibration")}
+    summary = stamped("study", {"findings": study_findings(design, tables, made)} | made | spread)
+    write_json(folder / "summary.json", "study", summary)
+    study_page(design, tables, summary).write(folder / "report.html")
+    return summary
+
+
+def _fitting(design: Design) -> int:
+    one_each: Iterable[World] = {s: world for (s, _), world in design.worlds.items()}.values()
+    needed = 4e8 + BYTES_PER_STATE * max(CrackworldMDP(world).n_states for world in one_each)
+    return max(1, min(thread_count(), int(available_memory() // needed)))
+
+
+def _task(design: Design, world: World) -> Settings:
+    """All that a controller's table takes from a scenario: what is seen, and what is rewarded."""
+    rewards = {key: getattr(world.settings, key) for key in ("reward_goal", "reward_step")}
+    return design.training_world.settings.model_copy(update=rewards)
+
+
+def _controllers(design: Design, runner: Runner) -> tuple[dict[Any, bytes], dict[Any, Any]]:
+    """Predictors by seed, and frozen tables by (seed, task, arm)."""
+
+    def job(name: str, function: Callable[..., Any], *arguments: Any) -> Job:
+        return Job(name, function, arguments, lambda: arguments)
+
+    predictors: dict[Any, bytes]
+    if design.predictor is not None:
+        predictors = {design.seeds[0]: to_bytes(design.predictor)}
+    else:
+        start = (jobs.train_job, design.training_world, design.learning)
+        predictors = runner.run_all({s: job(f"training seed {s}", *start, s) for s in design.seeds})
+    todo = {}
+    for task in dict.fromkeys(_task(design, world) for world in design.worlds.values()):
+        for seed, predictor in predictors.items():
+            for arm in (arm for arm in design.arms if arm.controller in LEARNED):
+                changes = {} if arm.tau is None else {"tau": arm.tau}
+                rule = named_rule(arm.controller, design.learning, **changes)
+                name = f"freezing {arm.label}, seed {seed}"
+                todo[seed, task, arm] = job(name, jobs.freeze_job, predictor, task, rule, seed)
+    return predictors, runner.run_all(todo)
+
+
+def _map_jobs(
+    design: Design, predictors: dict[int, bytes], frozen: dict[Any, jobs.Tables]
+) -> dict[tuple[str, str], Job]:
+    def arguments(world: World, recheck: bool) -> tuple[Any, ...]:
+        tables: dict[int, dict[Arm, jobs.Tables]] = {seed: {} for seed in predictors}
+        for (seed, task, arm), fields in frozen.items():
+            if task == _task(design, world):
+                tables[seed][arm] = {name: table_on(v, world) for name, v in fields.items()}
+        return world, design.arms, predictors, tables, design.episodes, recheck
+
+    shared = digest([design.arms, list(predictors.items()), design.episodes])
+    tables = {key: digest(fields) for key, fields in frozen.items()}
+    sample, todo = design.maps[: design.storm_sample], {}
+    for (scenario, name), world in design.worlds.items():
+        used = [value for (_, task, _), value in tables.items() if task == _task(design, world)]
+        inputs = [world, shared, used, name in sample]
+        made = partial(arguments, world, name in sample)
+        todo[scenario, name] = Job(f"map {name}, {scenario}", jobs.map_job, inputs, made)
+    return todo

@@ -1,0 +1,273 @@
+"""Studies: their numbers, and that workers, kills and a full disk do not change them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from scipy import stats
+from terminal import refusal, run
+
+from compare.cache import Cache
+from compare.study import jobs, study
+from compare.study.design import read_design
+from compare.study.workers import LocalWorkers
+from crackworld import InputError
+from mdp_export import CrackworldMDP
+from shields_formal import evaluate, make_shield, occupancy, reach_probability
+from shields_learned import freeze, named_rule, train
+
+GRID = """
+maps = 6
+scenarios = ["default", "shift_mud"]
+seeds = [0, 1]
+shields = ["mh-hard", "classical", "budget"]
+taus = [0.5, 0.8]
+risks = 0.1
+episodes = 300
+[settings]
+width = 4
+height = 4
+max_steps = 40
+history_length = 3
+step_drain = 0.1
+slip_extra_drain = 0.1
+delta_damage_mud = 0.25
+rho_repair = 0.25
+damage_start = 0.25
+battery_start = 0.6
+charger_density = 0.06
+horizons = [2, 6]
+rollouts = 4
+iterations = 2
+episodes_per_iteration = 50
+"""
+TABLES = ("shields", "differences", "calibration", "reliability", "runs", "calibration_runs")
+
+
+def tables(folder):
+    return {name: (folder / f"{name}.csv").read_text() for name in TABLES}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder with the grid, its finished study in `out`, and that study's cache."""
+    folder = tmp_path_factory.mktemp("study")
+    (folder / "grid.toml").write_text(GRID)
+    arguments = ["--out", folder / "out", "--cache", folder / "cache", "--workers", 1]
+    status, out, errors = run("study", folder / "grid.toml", *arguments)
+    assert status == 0 and "planner alone" in out, errors
+    return folder
+
+
+def partly_cached(home, folder):
+    """A cache with the two trainings and the six freezes, but no map."""
+    folder.mkdir()
+    for entry in (home / "cache").iterdir():
+        if "shields" not in json.loads(np.load(entry)["json"].tobytes()):
+            (folder / entry.name).write_bytes(entry.read_bytes())
+    assert len(list(folder.iterdir())) == 8
+    return folder
+
+
+def wait_for_a_map(cache):
+    deadline = time.monotonic() + 300
+    while len(list(cache.glob("*.step.npz"))) <= 8:
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def test_a_run_agrees_with_exact_evaluation(home):
+    design, runs = read_design(home / "grid.toml"), pd.read_csv(home / "out" / "runs.csv")
+    learned = train(design.training_world, design.learning, seed=1)
+    world, rules = design.worlds["shift_mud", "2"], {"none": named_rule("none")}
+    rules["mh-hard"] = named_rule("mh-hard", tau=0.5)
+    mdp = CrackworldMDP(world)
+    policies = {
+        name: mdp.policy_from_observations(frozen.table)
+        for name, frozen in freeze(learned, world, rules, seed=1).items()
+    }
+    exact = {name: occupancy(mdp, policy, 40)[1][-3] for name, policy in policies.items()}
+    shielded = evaluate(make_shield(mdp, "classical"), policies["none"], 40, proposals="action")
+    exact["classical"] = shielded.outcomes["goal"]
+    rows = runs.query("scenario == 'shift_mud' and map == 2 and seed == 1 and tau != 0.8")
+    rows = rows.set_index("controller")
+    for name, success in exact.items():
+        assert stats.binomtest(round(300 * rows.success[name]), 300, success).pvalue > 1e-3
+    assert rows.allowed_ratio["classical"] == pytest.approx(shielded.allowed_ratio, abs=0.05)
+    least = mdp.from_start(reach_probability(mdp, "best", [None])[0])
+    assert rows.least_risk["classical"] == pytest.approx(least, abs=1e-7)
+    scores = pd.read_csv(home / "out" / "calibration_runs.csv")
+    assert abs((scores.mean_exact - scores.mean_outcome).mean()) < 0.01
+    assert set(scores.dropna(subset="engine_difference")["map"]) == {0}
+
+
+def test_spreads_and_paired_differences_follow_from_the_runs(home):
+    runs = pd.read_csv(home / "out" / "runs.csv").query("scenario == 'default'")
+    summary = json.loads((home / "out" / "summary.json").read_text())
+
+    def failure(name):
+        return runs[runs.controller == name].pivot(index="map", columns="seed", values="failure")
+
+    def row(table, **key):
+        key |= {"scenario": "default", "measure": "failure"}
+        (found,) = [r for r in summary[table] if key.items() <= r.items()]
+        return found
+
+    plain, found = failure("none"), row("shields", controller="none")
+    expected = (plain.mean(axis=None), plain.mean(axis=1).std(), plain.mean().std())
+    assert (found["mean"], found["sd_maps"], found["sd_seeds"]) == pytest.approx(expected)
+    paired = stats.ttest_rel(failure("classical").mean(axis=1), plain.mean(axis=1))
+    found = row("differences", shield="classical", baseline="none")
+    assert (found["low"], found["high"]) == pytest.approx(paired.confidence_interval())
+
+    above = runs.query("controller == 'budget' and least_risk > 0.1")["map"].nunique()
+    assert 0 < above == row("shields", controller="budget")["maps_missing"] < 6
+    assert f"budget, ν = 0.1 on {above} map" in summary["findings"][0]
+
+
+def test_a_killed_run_carries_on_and_leaves_no_workers(home, tmp_path):
+    cache = partly_cached(home, tmp_path / "cache")
+    command = [sys.executable, "-m", "compare", "study", home / "grid.toml", "--workers", "1"]
+    with subprocess.Popen([*command, "--out", tmp_path, "--cache", cache]) as process:
+        try:
+            wait_for_a_map(cache)
+            children = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.kill()
+    _, left = psutil.wait_procs(children, 10)
+    assert children and all(child.status() == psutil.STATUS_ZOMBIE for child in left)
+    summary = study(home / "grid.toml", tmp_path, workers=2, cache=Cache(cache))
+    assert 0 < summary["jobs_computed"] < 12 and tables(tmp_path) == tables(home / "out")
+
+
+def test_a_local_worker_that_dies_is_replaced():
+    with closing(LocalWorkers(1)) as workers:
+        first = workers.submit(os.getpid).result()
+        os.kill(first, signal.SIGKILL)
+        assert workers.submit(os.getpid).result() != first
+        with pytest.raises(InputError, match="other code"):
+            workers.submit(jobs.perform, "another digest", os.getpid, ()).result()
+        with pytest.raises(RuntimeError, match="died 3 times"):
+            workers.submit(os._exit, 1).result()
+
+
+@contextmanager
+def cluster(folder):
+    """A scheduler and two workers on the loopback address, each in a folder of its own."""
+    processes, address = [], folder / "scheduler.json"
+
+    def start(*arguments):
+        (own := folder / f"node{len(processes)}").mkdir()
+        command = [sys.executable, "-m", "dask", *arguments, "--host", "127.0.0.1"]
+        command += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        command += ["--scheduler-file", address]
+        processes.append(subprocess.Popen(command, cwd=own, env=os.environ | {"TMPDIR": str(own)}))
+
+    try:
+        start("scheduler", "--port", "0")
+        for _ in range(2):
+            start("worker", "--no-nanny", "--nthreads", "1")
+        while not (address.exists() and address.read_text().rstrip().endswith("}")):
+            assert processes[0].poll() is None
+            time.sleep(0.05)
+        yield json.loads(address.read_text())["address"], processes[1:]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def test_dask_gives_the_same_tables_after_a_worker_is_killed(home, tmp_path):
+    distributed = pytest.importorskip("distributed")
+    cache, at_the_kill = tmp_path / "cache", []
+    with cluster(tmp_path) as (address, workers), distributed.Client(address) as client:
+        client.wait_for_workers(2)
+        pids = client.run(os.getpid)
+
+        def kill_a_busy_worker():
+            wait_for_a_map(cache)
+            busy = next(name for name, tasks in client.processing().items() if tasks)
+            next(worker for worker in workers if worker.pid == pids[busy]).kill()
+            at_the_kill.append(len(list(cache.iterdir())))
+
+        killer = threading.Thread(target=kill_a_busy_worker, daemon=True)
+        killer.start()
+        summary = study(home / "grid.toml", tmp_path, scheduler=address, cache=Cache(cache))
+        killer.join()
+    assert at_the_kill[0] < summary["jobs_computed"] == 20
+    assert tables(tmp_path) == tables(home / "out")
+
+
+class InProcess(LocalWorkers):
+    def submit(self, function, *arguments):
+        return self._threads.submit(function, *arguments)
+
+
+def test_failed_jobs_and_a_full_disk_are_reported_and_made_good(home, tmp_path, monkeypatch):
+    cache = partly_cached(home, tmp_path / "cache")
+    command = ["study", home / "grid.toml", "--out", tmp_path, "--cache", cache, "--json"]
+    monkeypatch.setattr("compare.study.run.LocalWorkers", InProcess)
+
+    def model(world):
+        if world.settings.map_seed == 3:
+            raise MemoryError("<b>no room</b>")
+        return CrackworldMDP(world)
+
+    def full_disk(*arguments, **arrays):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs, "CrackworldMDP", model)
+        patch.setattr(np, "savez", full_disk)
+        status, out, errors = run(*command)
+    summary = json.loads(out)
+    assert status == 1 and "No space left" in errors and "2 of 12 jobs" in summary["findings"][0]
+    assert [f["job"] for f in summary["failures"]] == ["map 3, default", "map 3, shift_mud"]
+    assert min(row["maps_missing"] for row in summary["shields"]) == 1
+    assert "&lt;b&gt;no room" in (tmp_path / "report.html").read_text()
+
+    both = [
+        threading.Thread(
+            target=study, args=(home / "grid.toml", out), kwargs={"cache": Cache(cache)}
+        )
+        for out in (tmp_path / "a", tmp_path / "b")
+    ]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, both))
+    assert json.loads(run(*command)[1])["jobs_computed"] == 0
+    assert all(tables(tmp_path / name) == tables(home / "out") for name in ("a", "b", "."))
+
+    for old, new, computed in (("maps = 6", "maps = 7", 2), ("= 300", "= 200", 12)):
+        (tmp_path / "changed.toml").write_text(GRID.replace(old, new))
+        summary = study(tmp_path / "changed.toml", tmp_path, cache=Cache(cache))
+        assert summary["jobs_computed"] == computed
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("map = 3", "Did you mean 'maps'"),
+        ("maps = 0", "from 1 to 10,000 maps"),
+        ("maps = true", "maps"),
+        ("maps = ['gone.map']", "gone.map"),
+        ("taus = [1.5]", "taus"),
+        ("shields = 'clasical'", "Did you mean 'classical'"),
+        ("risks = [0.1]", "takes a risk bound"),
+        ("[settings]\nmap_seed = 3", "Give maps above it"),
+        ("[settings]\nstep_drain = 0.0137", "the limit is 20,000,000"),
+        ("[settings]\nhistory_length = 31", "uses history"),
+    ],
+)
+def test_bad_files(tmp_path, text, message):
+    (tmp_path / "grid.toml").write_text(text)
+    assert message in refusal("study", tmp_path / "grid.toml", "--out", tmp_path, "--no-cache")
