@@ -150,7 +150,7 @@ def test_a_shield_for_other_dynamics_is_refused():
     with pytest.raises(ModelMismatch, match="another map or rules"):
         ShieldWrapper(muddier, shielded("Crackworld-v0").shield)
     env = gym.make("Crackworld-v0", **HARSH, battery_levels=5)
-    with pytest.raises(InputError, match="lossless|coarser"):
+    with pytest.raises(InputError, match=r"lossless|coarser"):
         ShieldWrapper(env, make_shield(CrackworldMDP(env.unwrapped.world, "pessimistic"), "none"))
 
 

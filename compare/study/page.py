@@ -60,9 +60,10 @@ def study_findings(design: Design, tables: Tables, made: Mapping[str, Any]) -> l
     means = {(r["scenario"], _label(r), r["measure"]): r["mean"] for r in tables["shields"]}
     gaps = grouped(tables["differences"], ("scenario", "shield", "baseline", "measure"))
     for scenario in (s for s in design.scenarios if means[s, "none", "failure"] is not None):
+        fails, succeeds = (percent(means[scenario, "none", m]) for m in ("failure", "success"))
         parts = [
-            f"In {scenario}, the planner alone fails in {percent(means[scenario, 'none', 'failure'])}"
-            f" of episodes and succeeds in {percent(means[scenario, 'none', 'success'])}."
+            f"In {scenario}, the planner alone fails in {fails} of episodes and succeeds in "
+            f"{succeeds}."
         ]
         for label in (arm.label for arm in design.arms[1:]):
             (failure,), (success,) = (
@@ -83,9 +84,9 @@ def study_findings(design: Design, tables: Tables, made: Mapping[str, Any]) -> l
             )
             findings.append(
                 f"In {rows[0]['scenario']}, under {_label(rows[0])}, the predicted "
-                f"{design.learning.depth}-step viability has a bias of {bias.mean():+.3f} and an RMS "
-                f"error of {shown(rmse.mean())} against the exact values. It beats the map's best "
-                f"constant on {(rmse < constant).sum()} of {_count(len(rmse), 'map')}."
+                f"{design.learning.depth}-step viability has a bias of {bias.mean():+.3f} and an "
+                f"RMS error of {shown(rmse.mean())} against the exact values. It beats the map's "
+                f"best constant on {(rmse < constant).sum()} of {_count(len(rmse), 'map')}."
             )
     least = {
         (r["scenario"], r["map"]): r["least_risk"] for r in tables["runs"] if "least_risk" in r
@@ -128,6 +129,7 @@ def _maps_picture(design: Design, runs: Sequence[Row]) -> Picture:
                     )
                     axis.vlines(values.mean(), place - 0.38, place + 0.38, "black", linewidth=1.2)
             axis.set(title="" if row else scenario, xlabel=measure, xlim=(-0.03, 1.03))
+            axis.tick_params(labelbottom=True)
         axes[0, 0].set_yticks(range(len(design.arms)), [arm.label for arm in design.arms])
         axes[0, 0].set_ylim(len(design.arms) - 0.5, -0.5)
         return picture(
@@ -175,6 +177,8 @@ def _calibration_section(tables: Tables) -> Section:
         "means over maps, with 95% intervals. The constant is the best one for each map."
     )
     first, basis = rows[0]["shield"], "exact, simulated"
+    if all(row["shield"] == first for row in rows):
+        del keys["shield"]
     curves: dict[str, dict[str, list[Row]]] = {}
     for (scenario, *arm, horizon), curve in grouped(
         tables["reliability"], (*ARM, "horizon")
@@ -184,7 +188,7 @@ def _calibration_section(tables: Tables) -> Section:
     return Section(
         "Calibration",
         [
-            f"The figure pools all maps and seeds under {first}.",
+            f"The figure pools all maps and seeds. Episodes and exact values are under {first}.",
             reliability_picture(curves),
             _wide(rows, keys, (*measures, "false_safe_rate"), caption=caption, basis=basis),
             _spread(rows, keys, basis),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from compare.intervals import mean_interval
+from compare.intervals import mean_interval, proportion_interval
 from compare.study.design import Arm, Design
 
 Row = dict[str, Any]
@@ -51,6 +51,18 @@ def spread(rows: Sequence[Row], measure: str, planned: int) -> Row:
     for name, values in (("sd_maps", maps), ("sd_seeds", seeds)):
         row[name] = float(values.std(ddof=1)) if len(values) > 1 else None
     return row | {"min": float(maps.min()), "max": float(maps.max())}
+
+
+def _share_spread(rows: Sequence[Row], measure: str, design: Design) -> Row:
+    """An outcome's interval is never narrower than for independent episodes, even at 0 or 1."""
+    row = spread(rows, measure, len(design.maps))
+    if row["low"] is not None:
+        if measure in OUTCOMES:
+            trials = row["maps"] * len(design.seeds) * design.episodes
+            low, high = proportion_interval(round(row["mean"] * trials), trials)
+            row |= {"low": min(low, row["low"]), "high": max(high, row["high"])}
+        row |= {"low": max(0.0, row["low"]), "high": min(1.0, row["high"])}
+    return row
 
 
 def _applies(measure: str, arm: Arm) -> bool:
@@ -112,7 +124,7 @@ def study_tables(
     by_arm = grouped(runs, ARM)
     shields = [
         {"scenario": scenario, **arm._asdict()}
-        | spread(by_arm[scenario, *arm], measure, planned)
+        | _share_spread(by_arm[scenario, *arm], measure, design)
         | {"method": "exact" if measure == "least_risk" else "simulated"}
         for scenario, arm, measure in itertools.product(
             design.scenarios, design.arms, SHIELD_MEASURES
