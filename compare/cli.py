@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import warnings
 
 import typer
 
@@ -25,6 +26,7 @@ def _group() -> None:
 
 def main() -> None:
     """Run the command line. Bad input exits with status 2 and one message."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="compare")
     except MemoryError:

@@ -1,6 +1,65 @@
 """Exact values, the formal shields, and exact evaluation of an agent under a shield."""
 
+from shields_formal.agents import greedy_agent, timid_agent
+from shields_formal.certificate import Certificate, CertificateError, verify_certificate
+from shields_formal.classical import greatest_risk, least_risk
+from shields_formal.constructed import shield_from_pairs
+from shields_formal.episodes import Batch, ModelMismatch, Run
+from shields_formal.evaluation import Evaluation, evaluate, worst_case_risk
 from shields_formal.exact import action_viability, optimal_policy, reach_probability, viability
+from shields_formal.kinds import KINDS, certificate_of, make_shield
+from shields_formal.lattice import (
+    allows,
+    allows_within,
+    at_most_as_permissive,
+    from_table,
+    join,
+    meet,
+    safe_extension,
+    shield_value,
+    transform,
+)
+from shields_formal.occupancy import occupancy
 from shields_formal.policies import policy_table
+from shields_formal.shield import Shield
+from shields_formal.storage import load_shield, save_shield
+from shields_formal.tailored import allowed_ratio_bound
 
-__all__ = ["action_viability", "optimal_policy", "policy_table", "reach_probability", "viability"]
+__all__ = [
+    "Batch",
+    "Certificate",
+    "CertificateError",
+    "Evaluation",
+    "KINDS",
+    "ModelMismatch",
+    "Run",
+    "Shield",
+    "action_viability",
+    "allowed_ratio_bound",
+    "allows",
+    "allows_within",
+    "at_most_as_permissive",
+    "certificate_of",
+    "evaluate",
+    "from_table",
+    "greatest_risk",
+    "greedy_agent",
+    "join",
+    "least_risk",
+    "load_shield",
+    "make_shield",
+    "meet",
+    "occupancy",
+    "optimal_policy",
+    "policy_table",
+    "reach_probability",
+    "safe_extension",
+    "save_shield",
+    "shield_from_pairs",
+    "shield_value",
+    "timid_agent",
+    "transform",
+    "verify_certificate",
+    "viability",
+    "worst_case_risk",
+]

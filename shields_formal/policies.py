@@ -1,6 +1,6 @@
 """Memoryless policies, as checked (state, action) tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,11 @@ def policy_table(mdp: MDP, policy: Policy) -> Floats:
         if policy != "uniform":
             raise InputError(f"Unknown policy {policy!r}. Give 'uniform', a table or a function.")
         return np.asarray(mdp.enabled / mdp.enabled.sum(axis=1, keepdims=True))
-    given: Any = np.asarray(policy(np.arange(mdp.n_states)) if callable(policy) else policy)
+    # An imported environment's own states are enough: copies of a state play as it does.
+    origin = np.arange(mdp.n_states) if mdp.origin is None else mdp.origin
+    given: Any = np.asarray(policy(origin) if callable(policy) else policy)
+    if mdp.origin is not None and given.shape[:1] == (origin.max() + 1,):
+        given = given[origin]
     if given.shape == (mdp.n_states,) and given.dtype.kind in "iu":
         if (wrong := ((given < 0) | (given >= mdp.n_actions)) & ~mdp.absorbing).any():
             state = int(wrong.argmax())
@@ -66,3 +70,25 @@ def policy_table(mdp: MDP, policy: Policy) -> Floats:
         raise InputError(f"The policy in {mdp.state_name(state)} {problem}.")
     table /= total[:, None]
     return table
+
+
+def policy_from_log(mdp: MDP, log: Iterable[tuple[ArrayLike, ArrayLike, ArrayLike]]) -> Floats:
+    """The mean logged distribution of each state, and uniform where the log has none.
+
+    An episode is its states [step], distributions [step, action] and actions [step].
+    """
+    totals = np.zeros((mdp.n_states, mdp.n_actions), order="F")
+    counts = np.zeros(mdp.n_states)
+    for states, distributions, _ in log:
+        path, rows = mdp.checked_states(states), np.asarray(distributions, np.float64)
+        if rows.shape != (shape := (len(path), mdp.n_actions)):
+            raise InputError(
+                f"An episode's distributions need the shape {shape}, got {rows.shape}."
+            )
+        np.add.at(totals, path, rows)
+        np.add.at(counts, path, 1)
+    if not counts.any():
+        raise InputError("The log is empty.")
+    unseen = counts == 0
+    totals[unseen], counts[unseen] = mdp.enabled[unseen], mdp.enabled[unseen].sum(axis=1)
+    return policy_table(mdp, totals / counts[:, None])

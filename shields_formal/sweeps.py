@@ -68,7 +68,8 @@ class Sweeps:
 
     def start(self) -> Floats:
         """The start distribution, over all states."""
-        return np.bincount(self.mdp.starts, self.mdp.start_weights, self.mdp.n_states)
+        mdp = self.mdp
+        return np.asarray(np.bincount(mdp.starts, mdp.start_weights, mdp.n_states), np.float64)
 
 
 @kernel

@@ -16,6 +16,8 @@ from shields_formal.graph import Index, attractor, components, end_components, g
 MAX_WORK = 3e10
 """Transitions that the iteration may visit before it gives up: about a minute's work."""
 WORK_PER_CALL = 3e7
+SMALLEST = 1e-300
+"""Stands for any positive probability below it, so that none underflows to zero."""
 
 
 def reach_bounds(
@@ -46,7 +48,6 @@ def reach_bounds(
         graph = graph_of(t)
         zero |= leader != np.arange(len(leader))
         one = ~reaches(zero, True, one)
-    del graph
 
     bounds = np.column_stack([one, ~zero]).astype(np.float64)
     open_states = ~(zero | one)
@@ -59,6 +60,7 @@ def reach_bounds(
     passes = int(WORK_PER_CALL // work) + 1
     while not done and spent < MAX_WORK:  # returning to Python now and then lets Ctrl-C through
         done, spent = _iterate(t, order, minimum, precision, passes, bounds), spent + passes * work
+    bounds[open_states, 1] = np.maximum(bounds[open_states, 1], SMALLEST)
     lower, upper = bounds[leader, 0], bounds[leader, 1]
     if (width := (upper - lower).max()) > WIDEST_BOUNDS:
         raise InputError(

@@ -1,0 +1,84 @@
+"""Certificates of safety, and their check. It shares no code with what builds or runs shields."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crackworld import InputError
+from crackworld.jit import kernel
+from mdp_export import MDP, Transitions
+from mdp_export.mdp import Floats, Mask
+
+ROUNDING = 1e-12
+"""The relative error forgiven in each value."""
+
+
+class CertificateError(InputError):
+    """A certificate proves nothing, or not enough."""
+
+
+@dataclass(frozen=True, eq=False)
+class Certificate:
+    """An upper bound U on the risk, as `values[branch, stage, state]`.
+
+    An episode follows one branch, drawn by `weights`. Each stage lasts `repeat` steps, and the
+    last for ever. Before the last stage, U may rise in expectation by `allowance` a step.
+    """
+
+    values: Floats
+    weights: tuple[float, ...] = (1.0,)
+    repeat: int = 1
+    allowance: float = 0.0
+
+
+def verify_certificate(mdp: MDP, certificate: Certificate, risk: float) -> float:
+    """Check a certificate in one sweep, and return the bound on the risk that it proves.
+
+    U must lie in [0, 1] and be 1 on bad states, every other state must have an action under which
+    U does not rise, and the mean over the starts must be at most `risk`.
+    """
+    values, weights = np.asarray(certificate.values, np.float64), np.array(certificate.weights)
+    repeat, allowance = certificate.repeat, certificate.allowance
+    if values.ndim != 3 or values.shape[::2] != (len(weights), mdp.n_states) or not values.size:
+        raise CertificateError(
+            f"A certificate has shape ({len(weights)}, stages, {mdp.n_states}), got {values.shape}."
+        )
+    if not (weights.min() >= 0 and abs(weights.sum() - 1) <= ROUNDING and allowance >= 0 < repeat):
+        raise CertificateError("The certificate's weights, allowance or repeat are out of range.")
+    last = values.shape[1] - 1
+    for branch, stage in np.ndindex(values.shape[:2]):
+        now, later = values[branch, stage], values[branch, min(stage + 1, last)]
+        ahead, rise = now if repeat > 1 else later, allowance * (stage < last)
+        faults = {
+            "U is not between 0 and 1": ~((now >= 0) & (now <= 1)),
+            "U is not 1, but the state is bad": mdp.bad & (now != 1),
+            "U is below the next stage's": (now < later) & (repeat > 1),
+            "U rises under every action": _rises(mdp.transitions, now, ahead, rise) & ~mdp.bad,
+        }
+        for fault, where in faults.items():
+            if where.any():
+                state = mdp.state_name(int(where.argmax()))
+                raise CertificateError(f"The certificate fails in {state}, stage {stage}: {fault}.")
+    bound = (
+        float(weights @ values[:, 0, mdp.starts] @ mdp.start_weights) + last * repeat * allowance
+    )
+    if not bound <= risk * (1 + 2 * ROUNDING):
+        raise CertificateError(f"The certificate proves a risk of {bound:.9g}, not {risk:.9g}.")
+    return bound
+
+
+@kernel
+def _rises(t: Transitions, now: Floats, ahead: Floats, allowance: float) -> Mask:
+    rises = np.ones(len(now), np.bool_)
+    for state in range(len(now)):
+        for choice in range(t.state_ptr[state], t.state_ptr[state + 1]):
+            change = 0.0
+            for entry in range(t.row_ptr[choice], t.row_ptr[choice + 1]):
+                # Equal values get no slack, so a loop cannot hide a leak behind it.
+                value = ahead[t.target[entry]]
+                if value != now[state]:
+                    change += t.probability[entry] * (value * (1 - ROUNDING) - now[state])
+            if change <= allowance:
+                rises[state] = False
+                break
+    return rises

@@ -1,0 +1,39 @@
+"""Where a policy takes the agent within a number of steps."""
+
+import numpy as np
+
+from crackworld.jit import kernel
+from mdp_export import MDP
+from mdp_export.mdp import Floats, Mask
+from shields_formal.exact import check_steps
+from shields_formal.policies import Policy, policy_table
+from shields_formal.sweeps import Sweeps
+
+LOST_MASS = 1e-11
+"""Vanishing probabilities are dropped to save time, but never more than this much in all."""
+
+
+def occupancy(mdp: MDP, policy: Policy, steps: int) -> tuple[Floats, Floats]:
+    """The expected visits to each state at times 0 to `steps - 1`, and the distribution after."""
+    check_steps(steps, "steps")
+    sweeps, table = Sweeps(mdp), policy_table(mdp, policy)
+    mass, spare, visits = sweeps.start(), np.zeros(mdp.n_states), np.zeros(mdp.n_states)
+    floor = LOST_MASS / (mdp.n_states * max(steps, 1))
+    for step in range(steps):
+        if not _tally(mass, visits, spare, mdp.absorbing, floor):
+            visits += mass * (steps - step - 1)
+            break
+        mass, spare = sweeps.push(mass, table, out=spare), mass
+    return visits, mass
+
+
+@kernel
+def _tally(mass: Floats, visits: Floats, spare: Floats, absorbing: Mask, floor: float) -> bool:
+    """Count `mass` into `visits`, clear `spare`, and say whether any mass can still move."""
+    moving = 0
+    for state in range(len(mass)):
+        kept = mass[state] if mass[state] > floor or absorbing[state] else 0.0
+        moving += kept > 0 and not absorbing[state]
+        mass[state], spare[state] = kept, 0.0
+        visits[state] += kept
+    return moving > 0

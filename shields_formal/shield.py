@@ -1,0 +1,88 @@
+"""The one interface of all formal shields."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from crackworld import InputError
+from mdp_export import MDP
+from shields_formal.classical import TIE, least_risk
+from shields_formal.episodes import Batch, Run
+from shields_formal.rule import Rule
+from shields_formal.tree import empty_tree
+
+Guarantee = Literal["safe", "permissive", "none"]
+Proposals = Literal["distribution", "action"]
+
+
+@dataclass(eq=False)
+class Shield:
+    """Maps a history and a proposed distribution over actions to the distribution played.
+
+    `safe`: no agent reaches a bad state with probability above `risk`, from the start
+    distribution. `permissive`: no policy that keeps within `risk` is ever blocked.
+    """
+
+    mdp: MDP
+    kind: str
+    guarantee: Guarantee
+    risk: float | None
+    rule: Rule = field(repr=False)
+    steps: int = 0
+    """The episode length that a constructed or tailored shield was made for."""
+    details: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The `budget` used, a convergence `curve`, the `certified` risk, a tailored shield's `bound`."""
+
+    @property
+    def learns(self) -> bool:
+        return self.kind == "online"
+
+    def start(self, state: int, seed: int | None = None) -> Run:
+        """Begin an episode. The shield's own draws are fresh unless seeded; vary the seed."""
+        return Run(self, state, seed)
+
+    def batch(self, states: ArrayLike, seed: int | None = None) -> Batch:
+        """Begin one episode in each of `states`."""
+        return Batch(self, states, seed)
+
+
+def base_rule(mdp: MDP, tag: int, **fields: Any) -> Rule:
+    """A rule over the model's classical shield, with `fields` set."""
+    least = least_risk(mdp)
+    return Rule(
+        tag=tag,
+        t=mdp.transitions,
+        bad=mdp.bad,
+        start_weight=np.bincount(mdp.starts, mdp.start_weights, mdp.n_states).astype(np.float64),
+        gap=least.gap,
+        least=least.values,
+        greatest=np.empty(0),
+        threshold=0.0,
+        tree=empty_tree(mdp.n_actions),
+        tables=np.empty((0, 0, 0)),
+        vetoes=np.empty((0, 0, 0, 0), bool),
+        first_branch=1.0,
+        steps=0,
+    )._replace(**fields)
+
+
+def room_above_least(mdp: MDP, risk: float) -> float:
+    """How much of the bound ν is left above the least achievable risk. Refuses a ν below it."""
+    if not 0 <= risk <= 1:
+        raise InputError(f"The risk bound ν is a probability from 0 to 1, got {risk}.")
+    least = least_risk(mdp).start
+    if least > risk * (1 + TIE):
+        raise InputError(
+            f"No shield can keep the risk within ν = {risk:g}: "
+            f"the least achievable risk in {mdp.name} is {least!r}."
+        )
+    return risk * (1 + TIE) - least
+
+
+def check_proposals(proposals: str) -> bool:
+    """Whether the agent proposes the action that it drew, not its whole distribution."""
+    if proposals not in ("distribution", "action"):
+        raise InputError(f"proposals is 'distribution' or 'action', got {proposals!r}.")
+    return proposals == "action"
