@@ -28,7 +28,8 @@ def _numbers(table: Table, mdp: MDP) -> Ints:
     if isinstance(mdp, CrackworldMDP):
         values, free = mdp.coordinates(states), states >= mdp.running
     else:
-        values, free = {name: v[states] for name, v in mdp.variables.items()}, np.False_
+        values = {name: v[states] for name, v in mdp.variables.items()}
+        free = np.zeros(len(states), bool)
     for name in _given(table, mdp):
         wrong = (np.abs(table.numbers(name) - values[name]) > 1e-6) & ~free
         if wrong.any():
@@ -70,7 +71,7 @@ def state_groups(table: Table, mdp: MDP) -> tuple[Ints, Ints]:
         table.missing("a column state" + (f", or the model's variables ({names})" if names else ""))
 
     columns = {name: table.numbers(name) for name in given}
-    rows, states, found = np.int64(0), np.int64(0), np.True_
+    rows, states, found = np.zeros(1, np.int64), np.zeros(1, np.int64), np.ones(1, bool)
     for name, cells in columns.items():
         values, code = np.unique(mdp.variables[name], return_inverse=True)
         at = values.searchsorted(cells).clip(max=len(values) - 1)

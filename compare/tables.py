@@ -122,7 +122,7 @@ def read_policy(path: StrPath, mdp: MDP) -> Floats:
     if holds_arrays(path):
         arrays = read_arrays(path)
         if len(arrays) == 1:
-            return _policy_array(*arrays.values(), path, mdp)
+            return _policy_array(arrays.popitem()[1], path, mdp)
         table = Table(str(path), arrays.items())
     else:
         table = _read(path, mdp, "action", "probability", *_probability_names(mdp))

@@ -16,7 +16,7 @@ from crackworld.world import make_world
 Observation = NDArray[np.float32]
 
 
-class CrackworldEnv(gym.Env[Observation, int]):
+class CrackworldEnv(gym.Env[Observation, Any]):
     """Observations are (x, y, battery, tile), without the tile if `observe_tile` is off.
 
     Takes the arguments of `make_world`. `info["outcome"]` names how the episode stands.
@@ -92,7 +92,7 @@ class CrackworldEnv(gym.Env[Observation, int]):
 
 
 class HistoryWindow(
-    gym.Wrapper[Observation, int, Observation, int], gym.utils.RecordConstructorArgs
+    gym.Wrapper[Observation, Any, Observation, Any], gym.utils.RecordConstructorArgs
 ):
     """Observe the last `length` steps, oldest first; by default `history_length` of them.
 
@@ -100,7 +100,7 @@ class HistoryWindow(
     first observation is repeated with the action -1.
     """
 
-    def __init__(self, env: gym.Env[Observation, int], length: int | None = None) -> None:
+    def __init__(self, env: gym.Env[Observation, Any], length: int | None = None) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, length=length)
         super().__init__(env)
         world, box = env.get_wrapper_attr("world"), env.observation_space
@@ -109,9 +109,8 @@ class HistoryWindow(
             raise InputError("HistoryWindow needs Box observations and a length of at least 1.")
         low, high = np.append(box.low, -1), np.append(box.high, len(world.actions) - 1)
         self._window = np.zeros((length, len(low)), np.float32)
-        self.observation_space = gym.spaces.Box(
-            *(np.tile(edge, (length, 1)).astype(np.float32) for edge in (low, high))
-        )
+        low, high = (np.tile(edge, (length, 1)).astype(np.float32) for edge in (low, high))
+        self.observation_space = gym.spaces.Box(low, high)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -96,14 +96,14 @@ def check_rows(d: Draft) -> None:
         d.refuse_entry(entry, f"has the probability {d.probability[entry]:g}.")
     single = d.probability.dtype in (np.float32, np.float16)
     d.probability = d.probability.astype(np.float64, copy=False)
-    total = np.add.reduceat(d.probability, d.row_ptr[:-1])
-    error = np.abs(total - 1)
+    sums = np.add.reduceat(d.probability, d.row_ptr[:-1])
+    error = np.abs(sums - 1)
     if (wrong := error > (SINGLE_ROW_TOLERANCE if single else ROW_TOLERANCE)).any():
         choice = int(wrong.argmax())
-        d.refuse_choice(choice, f"has probabilities that sum to {total[choice]:.12g}, not 1.")
+        d.refuse_choice(choice, f"has probabilities that sum to {sums[choice]:.12g}, not 1.")
     # Rows that are right to rounding keep their bits, so an export reads back as it was.
     if (off := error > 5e-16).any():
-        d.probability = d.probability / np.where(off, total, 1).repeat(np.diff(d.row_ptr))
+        d.probability = d.probability / np.where(off, sums, 1).repeat(np.diff(d.row_ptr))
     if not len(d.starts):
         raise InputError(f"{d.name} has no initial state.")
 

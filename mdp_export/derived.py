@@ -15,7 +15,7 @@ class Derived(NamedTuple):
     transitions: Transitions
     states: Ints
 
-    def index(self, parent_states: Ints) -> Ints:
+    def index(self, parent_states: Ints) -> Ints:  # type: ignore[override]
         """The numbers here of the parent's states, which must have been reached."""
         return self.states.searchsorted(parent_states)
 

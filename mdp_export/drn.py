@@ -62,6 +62,8 @@ def write_drn(path: Path, mdp: MDP, variables: Mapping[str, NDArray[Any]]) -> No
         f"@type: MDP\n@parameters\n\n@reward_models\n{' '.join(rewards)}\n"
         f"@nr_states\n{mdp.n_states}\n@nr_choices\n{len(t.action)}\n@model\n"
     )
+    of_states: list[NDArray[Any]] = [*labels.values(), *variables.values()]
+    of_choices: list[NDArray[Any]] = [t.action, *rewards.values()]
     with path.open("wb") as file:
         file.write(header.encode())
         for first in range(0, mdp.n_states, STATES_AT_ONCE):
@@ -69,10 +71,8 @@ def write_drn(path: Path, mdp: MDP, variables: Mapping[str, NDArray[Any]]) -> No
             choices = slice(t.state_ptr[first], t.state_ptr[last])
             entries = slice(t.row_ptr[choices.start], t.row_ptr[choices.stop])
             parts = (
-                _texts(
-                    [v[first:last] for v in (*labels.values(), *variables.values())], state_text
-                ),
-                _texts([v[choices] for v in (t.action, *rewards.values())], choice_text),
+                _texts([v[first:last] for v in of_states], state_text),
+                _texts([v[choices] for v in of_choices], choice_text),
                 _texts([t.probability[entries]], " : {!r}\n".format),
             )
             out = np.empty(sum(len(p.code) * (np.diff(p.cuts).max() + 16) for p in parts), np.uint8)
@@ -115,7 +115,7 @@ def _lines(
         for choice in range(t.state_ptr[state], t.state_ptr[state + 1]):
             at = _text(choices, choice - choice_base, out, at)
             for entry in range(t.row_ptr[choice], t.row_ptr[choice + 1]):
-                at = _number(TABS, np.int64(t.target[entry]), out, at)
+                at = _number(TABS, int(t.target[entry]), out, at)
                 at = _text(entries, entry - entry_base, out, at)
     return at
 

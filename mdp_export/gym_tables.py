@@ -106,7 +106,7 @@ def _describe(base: Any, draft: Draft) -> Bad | None:
     if isinstance(base, FrozenLakeEnv):
         draft.actions = ["left", "down", "right", "up"]
         draft.variables = {"row": states // base.ncol, "col": states % base.ncol}
-        draft.labels = {"hole": base.desc.ravel() == b"H", "goal": base.desc.ravel() == b"G"}
+        draft.labels = {"hole": np.ravel(base.desc) == b"H", "goal": np.ravel(base.desc) == b"G"}
         return "hole"
     if isinstance(base, CliffWalkingEnv):
         draft.actions = ["up", "right", "down", "left"]

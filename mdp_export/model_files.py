@@ -19,6 +19,8 @@ from mdp_export.umb import read_umb
 
 FORMATS = {".prism": "prism", ".pm": "prism", ".nm": "prism", ".pomdp": "prism"}
 FORMATS |= {".jani": "jani", ".drn": "drn", ".umb": "umb"}
+BYTES_PER_STATE = 600
+"""About what Storm takes to build a state with a few transitions."""
 
 Constants = Mapping[str, Any] | Iterable[str] | str | None
 """`{"N": 3}`, `["N=3", "p=0.5"]` or `"N=3,p=0.5"`."""
@@ -62,7 +64,7 @@ def load_model(
     draft = read_umb(file, file.name) if kind == "umb" else _through_storm(file, kind, values)
     draft.variables.pop("_OutOfBoundsBit", None)
     check_rows(draft)
-    if (outside := draft.labels.pop("out_of_bounds", np.False_)).any():
+    if (outside := draft.labels.pop("out_of_bounds", np.zeros(0, bool))).any():
         entry = int(outside[draft.target].argmax())
         draft.refuse_entry(entry, "takes a variable out of its range. Widen it, or add a guard.")
     if not draft.labels.get("deadlock", np.True_).any():
@@ -97,7 +99,7 @@ def _through_storm(file: Path, kind: str, constants: dict[str, str]) -> Draft:
                 source=str(source),
                 target=str(built),
                 constants=constants,
-                max_states=limits.MAX_STATES,
+                max_states=min(limits.MAX_STATES, limits.available_memory() // BYTES_PER_STATE),
             )
         except StormError as error:
             raise StormError(f"{file}: {str(error).replace(str(source), file.name)}") from None

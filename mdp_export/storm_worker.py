@@ -64,7 +64,7 @@ def solve(folder: str, direction: str, steps: list[int], unbounded: bool, max_wo
 
 def _refuse_constant_faults(program: Any) -> None:
     """Storm refuses a constant negative probability too, but does not say where it stands."""
-    values = {}
+    values: dict[Any, Any] = {}
     for constant in program.constants:
         values[constant.expression_variable] = constant.definition.substitute(values)
     for command in (command for module in program.modules for command in module.commands):
@@ -119,7 +119,9 @@ def _build(source: str, constants: dict[str, str], max_states: int) -> Any:
             raise
         model = explore(False)
     if model.nr_states > max_states:
-        raise Refusal(f"It has more than {max_states:,} states, which is the limit.")
+        raise Refusal(
+            f"It has more than {max_states:,} states: past the limit, or the free memory."
+        )
     return model
 
 

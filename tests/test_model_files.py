@@ -222,6 +222,18 @@ def test_constants_deadlocks_and_other_bad_states(tmp_path):
     assert risk(load_model(path, allow_deadlocks=True)) == pytest.approx(0.25)
 
 
+def test_a_jani_constant(tmp_path):
+    world = ["--map", DATA / "small.map", "--set", "step_drain=0.2", "--set", "slip_extra_drain=0"]
+    answer("export", *world, "--out", tmp_path / "a.jani")
+    model = json.loads((tmp_path / "a.jani").read_text())
+    model["constants"] = [{"name": "N", "type": "int"}]
+    model["restrict-initial"]["exp"]["left"]["right"] = "N"  # the battery at the start
+    path = saved(tmp_path, "\ufeff" + json.dumps(model), "b.jani")
+    assert "--const N=VALUE" in refusal("exact", "--task", path)
+    mdp = load_model(path, constants={"N": 3})
+    assert set(mdp.variables["battery"][mdp.starts]) == {3} and len(mdp.variables) == 4
+
+
 def test_repeated_actions_and_several_starts(tmp_path):
     commands = "[] s=0 -> (s'=1);\n[] s=0 -> true;\n[a] s=0 -> (s'=2);\n[a] s=0 -> (s'=1);"
     mdp = load_model(saved(tmp_path, program(commands).replace("init 0", "") + "init s!=1 endinit"))
