@@ -130,6 +130,7 @@ class Cache:
         damage = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.error, zlib.error)
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+                assert arrays.zip
                 if arrays.zip.testzip() is not None:
                     return None
                 value = unpack(arrays)

@@ -29,7 +29,7 @@ def error_table(rows: Rows, keys: Mapping[str, str], basis: str = "exact, simula
         "mean_prediction": "mean predicted",
         "mean_exact": "mean exact",
         "bias": "bias",
-        "mae": "mean error",
+        "mae": "mean absolute error",
         "rmse": "RMS error",
         "constant_rmse": "RMS error of a constant",
         "max_overestimate": "largest over\N{SOFT HYPHEN}estimate",
@@ -139,18 +139,20 @@ def overconfidence_picture(
 ) -> Picture:
     """For each group's map, the mean error by cell [y, x] and by [damage, battery] bin."""
     with panels(2, len(groups), (3.4, 2.8)) as (figure, axes):
-        grids = np.concatenate([np.ravel(grid) for _, *pair in groups.values() for grid in pair])
-        limit = np.abs(grids[np.isfinite(grids)]).max(initial=0.01)
-        scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
-        for (top, bottom), (title, (map, by_cell, by_level)) in zip(
-            axes.T, groups.items(), strict=True
-        ):
-            top.imshow(by_cell, **scale)
-            mark_tiles(top, map)
-            top.set(title=title, xlabel="x", ylabel="y", facecolor="#c9c9c9")
-            image = bottom.imshow(by_level, origin="lower", extent=(0, 1, 0, 1), **scale)
-            bottom.set(xlabel="battery", ylabel="damage", facecolor="#c9c9c9")
-        figure.colorbar(image, ax=axes, shrink=0.6, label="predicted minus exact viability")
+        for row, across in enumerate(axes, start=1):
+            grids: list[Any] = [group[row] for group in groups.values()]
+            limit = max(np.abs(grid[np.isfinite(grid)]).max(initial=0.01) for grid in grids)
+            scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit}
+            for axis, grid, (title, (map, *_)) in zip(across, grids, groups.items(), strict=True):
+                if row == 1:
+                    image = axis.imshow(grid, **scale)
+                    mark_tiles(axis, map)
+                    axis.set(title=title, xlabel="x", ylabel="y")
+                else:
+                    image = axis.imshow(grid, origin="lower", extent=(0, 1, 0, 1), **scale)
+                    axis.set(xlabel="battery", ylabel="damage")
+                axis.set_facecolor("#c9c9c9")
+            figure.colorbar(image, ax=across, shrink=0.9, label="predicted minus exact")
         caption = (
             f"Where {what} is over-confident (red) or too cautious (blue), by cell and by battery "
             "and damage. Grey squares have no cases. G goal, M mud, C charger, R repair, # wall."

@@ -31,9 +31,10 @@ OUTCOMES = {
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
+    "axes.axisbelow": True,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": mpl.cycler(color=PALETTE),
+    "axes.prop_cycle": f"cycler(color={[shade[1:] for shade in PALETTE]})",
     "legend.frameon": False,
     "lines.markersize": 4,
     "text.parse_math": False,  # a user's $ is a dollar sign
@@ -104,5 +105,7 @@ def outcome_bars(
         shares = np.array([row.get(key) or 0.0 for row in rows])
         axis.barh(places, shares, left=left, color=fill, label=label, height=0.75)
         left += shares
+    for place in places[left == 0].tolist():
+        axis.text(0.02, place, "no result", va="center", size=8, color="#666666")
     axis.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xlabel="share of episodes")
     axis.set_yticks(places, [str(row[label_key]) for row in rows])

@@ -105,10 +105,9 @@ def counterexample_picture(
             top.plot(x, y, color="#a3214f", linewidth=1)
             top.plot(x[0], y[0], "o", color="black", markersize=6)
             top.plot(x[-1], y[-1], "X", color="#a3214f", markersize=10, markeredgecolor="white")
-            top.set_title(
-                f"{title}\n{CAUSES[row['cause']]}, probability {row['probability']:.1e}", size=9
-            )
-            bottom.plot(row["score"], color="#d55e00", label="shield's score")
+            ending = f"{CAUSES[row['cause']]} in {row['steps']} steps"
+            top.set_title(f"{title}\n{ending}, probability {row['probability']:.0e}", size=9)
+            bottom.plot(row["score"], ".-", color="#d55e00", zorder=3, label="shield's score")
             bottom.plot(row["predicted"], color="#0072b2", label="predicted")
             bottom.plot(row["exact"], color="black", label="exact")
             bottom.plot(row["battery"], ":", color="#e69f00", label="battery")

@@ -1,34 +1,32 @@
 """The report's steps on fixed maps: train, freeze, solve, simulate, and collect the rows."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from compare.ablations import ablation_rows
-from compare.counterexamples import counterexamples
+from compare.counterexamples import CAUSES, counterexamples
 from compare.formal_rows import formal_jobs, run_formal
 from compare.frozen import Draws, derived_seeds, draw_decisions, worst_case_risk
 from compare.ground_truth import GroundTruth, Protocol, Row, bracketed_scores
 from compare.live_rows import live_row
 from compare.plan import DRAWS, SINGLE_HORIZON, Plan
+from compare.posterior import Flow
 from compare.repairs import REPAIR_NAMES, repaired_predictors
 from compare.steps import Steps
 from crackworld import World
 from mdp_export import CrackworldMDP
-from shields_formal import least_risk
+from shields_formal.classical import least_risk
 from shields_learned import (
     Learned,
     LiveController,
     is_memoryless,
-    load_learned,
     named_rule,
-    save_learned,
     train,
 )
+from shields_learned.storage import from_bytes, to_bytes
 
 PAPER_CONTROLLERS = ("none", "mh-hard", "mh-soft", "sh30-hard")
 RETRAINED = ("mh-hard-exact-targets", "mh-hard-isotonic")
@@ -70,12 +68,13 @@ class Experiment:
         for scenario, world in self.plan.worlds.items():
             mdp = CrackworldMDP(world)
             models.setdefault(mdp.fingerprint, (mdp, []))[1].append(scenario)
-        jobs, submit = defaultdict(list), self.steps.submit
+        jobs: dict[str, list[Future[Tables]]] = defaultdict(list)
+        submit = self.steps.submit
         for mdp, scenarios in models.values():
             for scenario in scenarios:
-                jobs[scenario].append(submit(self._formal, scenario, mdp, "none"))
+                formal = submit(self._formal, scenario, mdp, "none")
                 jobs[scenario] += [submit(self._paper, scenario, mdp, n) for n in PAPER_CONTROLLERS]
-                jobs[scenario].append(submit(self._formal, scenario, mdp, "mh-hard"))
+                jobs[scenario] += [formal, submit(self._formal, scenario, mdp, "mh-hard")]
         for scenario in self.plan.worlds:
             jobs[scenario].append(submit(self._ablations, scenario))
         for name in (*REPAIR_NAMES, *RETRAINED):
@@ -247,8 +246,7 @@ def solve_frozen(
     truth = GroundTruth(mdp, first, learned.horizons, protocol, all_lengths=diagnose)
     worst, settled = worst_case_risk(mdp, first if hard else None)
     methods = dict.fromkeys(MEASURES, "exact")
-    for key, exact in (("risk", truth.risk_is_exact), ("worst_case_risk", settled)):
-        methods[key] = "exact" if exact else "lower bound"
+    methods["worst_case_risk"] = "exact" if settled else "lower bound"
     row = {"controller": name} | truth.measures() | truth.second_table(second.table)
     row |= {"worst_case_risk": worst, "methods": methods} | (truth.disagreement() if hard else {})
     tables: Tables = defaultdict(list, shields=[row])
@@ -265,17 +263,8 @@ def solve_frozen(
         paths = counterexamples(
             mdp, learned, first.mean("called_safe"), first.safe_scores(), longest
         )
+        policy = mdp.policy_from_observations(first.mean("called_safe"))
+        unwarned = Flow(mdp, policy, mdp.world.settings.max_steps).outcomes if paths else {}
+        row["unwarned_risk"] = sum(unwarned.get(cause, 0.0) for cause in CAUSES)
         tables |= {"counterexamples": paths, "hidden_damage": truth.hidden_damage()}
     return tables
-
-
-def to_bytes(learned: Learned) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        save_learned(learned, path := Path(folder, "predictor.safetensors"))
-        return path.read_bytes()
-
-
-def from_bytes(data: bytes) -> Learned:
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "predictor.safetensors")).write_bytes(data)
-        return load_learned(path)

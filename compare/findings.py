@@ -70,12 +70,10 @@ def _prediction(calibration: Sequence[Row], scenario: str, tau: float) -> str:
             f"{percent(row['mean_prediction'])} survival, and {percent(row['mean_outcome'])} "
             "was observed."
         )
-    text = (
-        f"On {scenario}, over {horizon} steps under the hard shield, {accuracy_sentence(row, tau)}"
-    )
+    text = f"For survival over {horizon} steps under the hard shield, {accuracy_sentence(row, tau)}"
     worst = max(rows, key=lambda other: other["rmse"])
     if worst["rmse"] > row["rmse"]:
-        text += f" On {worst['scenario']} the error rises to {shown(worst['rmse'])}."
+        text += f" In the scenario {worst['scenario']}, the error rises to {shown(worst['rmse'])}."
     return text
 
 
@@ -97,7 +95,7 @@ def _formal(shields: Sequence[Row], nu: float) -> str:
     rows = [row for row in select(shields, family="formal") if row.get("allowed_ratio") is not None]
     (classical,) = select(rows, controller="classical")
     text = (
-        f"Under the classical formal shield no agent's risk exceeds "
+        "Under the classical formal shield, even the worst agent fails with probability "
         f"{shown(classical['worst_case_risk'])}. It lets {percent(classical['allowed_ratio'])} of "
         f"the planner's actions through, and {percent(classical['success'])} of episodes succeed."
     )
@@ -122,16 +120,17 @@ def _diagnosis(here: Tables) -> str:
     ]
     text = f"The predictor's Brier score over {row['horizon']} steps is {listed(shares)}."
     by_part = {row["replaced"]: row for row in here.get("ablations", ())}
-    if by_part:
-        before, after = by_part["nothing"], by_part["predictor"]
-        text += (
-            f" With exact values in its place, the hard shield fails in "
-            f"{percent(after['risk_within_steps'])} of {after['episodes']:,} simulated episodes, "
-            f"against {percent(before['risk_within_steps'])}"
-        )
-        (low, high), other = (one["intervals"]["risk_within_steps"] for one in (before, after))
-        text += "; the intervals overlap." if other[0] <= high and low <= other[1] else "."
-    return text
+    if not by_part:
+        return text
+    before, *after = (
+        percent(by_part[part]["risk_within_steps"])
+        for part in ("nothing", "predictor", "world model", "predictor and world model")
+    )
+    return (
+        f"{text} In {by_part['nothing']['episodes']:,} simulated episodes the hard shield fails in "
+        f"{before}; with exact values for its predictor, in {after[0]}; with the true dynamics for "
+        f"its world model, in {after[1]}; and with both, in {after[2]}."
+    )
 
 
 def _repair(shields: Sequence[Row], nu: float) -> str:

@@ -15,13 +15,13 @@ from compare.windows import CONFIDENCE, Windows, score_windows
 from crackworld import Controller, InputError, simulate, table_controller
 from mdp_export import CrackworldMDP
 from mdp_export.mdp import Floats
-from shields_formal import least_risk, reach_probability, viability
+from shields_formal import reach_probability, viability
+from shields_formal.classical import least_risk
 from shields_formal.exact import Engine, engine_difference
 from shields_formal.sweeps import Sweeps
 from shields_learned import Learned
 
 WINDOW_LENGTHS = (1, 2, 4, 8, 16, 32)
-FURTHER_STEPS = 250
 
 Row = dict[str, Any]
 
@@ -64,11 +64,11 @@ class GroundTruth:
             storm = viability(mdp, policy, horizons, states=self.states, engine="storm")
             self.exact, self.difference = storm, engine_difference(storm, self.exact, bounded=True)
         self.flow = Flow(mdp, policy, steps, horizons, self.lengths)
-        self.risk, self.risk_is_exact = self.flow.risk(FURTHER_STEPS)
-        if not self.risk_is_exact:
-            with suppress(InputError):  # a chain that mixes too slowly keeps the lower bound
+        self.risk = self.flow.risk()
+        if self.risk is None:
+            with suppress(InputError):  # a chain that mixes too slowly has no unbounded value
                 ever = reach_probability(mdp, policy, [None], states=mdp.starts, engine="sweep")
-                self.risk, self.risk_is_exact = float(ever[0] @ mdp.start_weights), True
+                self.risk = float(ever[0] @ mdp.start_weights)
         self.best = {length: self._best(length) for length in self.lengths}
 
     def _best(self, length: int) -> Floats:

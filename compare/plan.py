@@ -19,10 +19,10 @@ DRAWS = 4
 SINGLE_HORIZON = 30
 FEWEST_EPISODES = 100
 
-QUICK_WORLD = {"width": 6, "height": 6, "max_steps": 150}
+QUICK_WORLD = {"width": 7, "height": 7, "max_steps": 100}
 QUICK_TRAINING = {"episodes_per_iteration": 100, "epochs": 4}
 QUICK_DOUBLED = ("step_drain", "slip_extra_drain", "delta_damage_mud", "rho_repair")
-"""On a map half as wide, these double, so that failure stays about as near as the goal."""
+"""On the smaller map these double, so that failure stays about as near as the goal."""
 
 PREDICTOR_VIEW = ("width", "height", "allow_wait", "observe_tile", "history_length")
 DECISION_KEYS = ("tau", "lambda_risk", "quantile")

@@ -9,12 +9,12 @@ from crackworld import History, InputError, Outcome, Tile
 from crackworld.jit import kernel
 from crackworld.rules import WAIT, Rules
 from mdp_export import CrackworldMDP
-from mdp_export.lattice import ENDINGS, Lattice, state_number
-from mdp_export.mdp import Floats, Ints
-from mdp_export.storm import WIDEST_BOUNDS
-from shields_formal.step import inner
+from mdp_export.lattice import ENDINGS, Lattice
+from mdp_export.mdp import Floats, Ints, Mask
+from shields_formal.step import _arrive, inner
 from shields_formal.sweeps import Sweeps
 
+FURTHER_STEPS, WORTH_FOLLOWING = 200, 3e-5
 VANISHING = 1e-40
 """Smaller probabilities are dropped, before they reach the slow subnormal numbers."""
 
@@ -22,6 +22,7 @@ VANISHING = 1e-40
 class Flow:
     """Where a policy that sees no damage takes the agent, over all steps of an episode.
 
+    A row of `policy` may sum to less than 1, and the rest then leaves the count.
     `outcomes` are exact, and `visits` is the expected number of decisions in each state. The
     `horizons` and window `lengths` are those that `best_prediction` will be asked about.
     """
@@ -56,15 +57,14 @@ class Flow:
         _advance(self.mdp.lattice, self._shares, self._mass, visits, self._spare)
         self._mass, self._spare = self._spare, self._mass
 
-    def risk(self, further_steps: int) -> tuple[float, bool]:
-        """The probability of failing within some further steps, and whether that is all of it."""
+    def risk(self) -> float | None:
+        """The probability of ever failing, if all but 1e-7 of the episodes end soon after."""
         unused, running = np.zeros(self.mdp.n_states), self.mdp.running
-        for _ in range(further_steps + 1):
-            risk = min(1.0, float(self._mass[running + 1 :].sum()))
-            if ended := bool(1 - self._mass[running:].sum() <= WIDEST_BOUNDS):
-                break
+        for _ in range(FURTHER_STEPS if self.outcomes["timeout"] < WORTH_FOLLOWING else 0):
+            if self._mass[:running].sum() <= 1e-7:
+                return min(1.0, float(self._mass[running + 1 :].sum()))
             self._step(unused)
-        return risk, ended
+        return None
 
     def best_prediction(
         self, history: History, step: ArrayLike, episode: ArrayLike, values: Floats, length: int
@@ -117,65 +117,55 @@ def _advance(lattice: Lattice, shares: Floats, mass: Floats, visits: Floats, out
     This is `Sweeps.push` for `shares[battery and place, action]`. A policy that is the same along
     the damage axis spares reading a table of all states, which is most of that function's time.
     """
-    _advance_rows(lattice, shares, mass, visits, out, np.empty((3, lattice.damage_max)))
+    room = np.empty((3, lattice.damage_max))
+    arrivals = np.zeros((2, lattice.places + 1, lattice.damage_max))
+    touched = np.zeros((2, lattice.places + 1), np.bool_)
+    for level in range(lattice.battery_max):
+        _depart(lattice, level * lattice.places, shares, mass, visits, room, arrivals, touched)
+        _arrive(lattice, lattice.battery_max - level, arrivals, touched, out)
     out[-3:] += mass[-3:]
     mass[-3:] = 0.0
 
 
 @inner
-def _advance_rows(
-    lattice: Lattice, shares: Floats, mass: Floats, visits: Floats, out: Floats, room: Floats
+def _depart(
+    lattice: Lattice,
+    first_row: int,
+    shares: Floats,
+    mass: Floats,
+    visits: Floats,
+    room: Floats,
+    arrivals: Floats,
+    touched: Mask,
 ) -> None:
-    width, whole, held, slipped = lattice.damage_max, room[0], room[1], room[2]
-    tick = 1.0 / width
-    for row in range(len(shares)):
-        here, seen, occupied = mass[row * width :], visits[row * width :], 0
+    width, tick = lattice.damage_max, 1.0 / lattice.damage_max
+    for place in range(lattice.places):
+        row, occupied = first_row + place, 0
+        here, seen = mass[row * width :], visits[row * width :]
         for d in range(width):
-            occupied += here[d] != 0
+            kept = here[d] if here[d] > VANISHING else 0.0
+            room[0, d], here[d] = kept, 0.0
+            occupied += kept > 0
         if not occupied:
             continue
         for d in range(width):
-            whole[d] = here[d] if here[d] > VANISHING else 0.0
-            here[d] = 0.0
+            seen[d] += room[0, d]
         for d in range(width):
-            seen[d] += whole[d]
-        for d in range(width):
-            held[d] = whole[d] * (np.int32(width - d) * tick)
-            slipped[d] = whole[d] * (np.int32(d) * tick)
-        battery, place = lattice.battery_max - row // lattice.places, row % lattice.places
+            room[1, d] = room[0, d] * (np.int32(width - d) * tick)
+            room[2, d] = room[0, d] * (np.int32(d) * tick)
         moving, count = 0.0, lattice.slip_count[place]
         for action in range(shares.shape[1]):
-            share = shares[row, action]
+            share, there = shares[row, action], lattice.move[place, action]
             if share > 0:
-                flow = whole if action == WAIT else held
-                _enter(lattice, lattice.move[place, action], 0, battery, share, flow, out)
-                moving += share * (action != WAIT)
+                aim, flow = arrivals[0, there], room[int(action != WAIT)]
+                moving, touched[0, there] = moving + share * (action != WAIT), True
+                for d in range(width):
+                    aim[d] += share * flow[d]
         for k in range(count if moving else 0):
-            _enter(lattice, lattice.slip[place, k], 1, battery, moving / count, slipped, out)
-
-
-@inner
-def _enter(
-    lattice: Lattice,
-    place: int,
-    slipped: int,
-    battery: int,
-    share: float,
-    flow: Floats,
-    out: Floats,
-) -> None:
-    tile, width = lattice.tile[place], lattice.damage_max
-    start = state_number(lattice, place, lattice.next_battery[tile, slipped, battery], 0)
-    row = out[start:]
-    if len(row) <= len(ENDINGS):
-        row[0] += share * flow.sum()
-    elif tile == Tile.MUD or tile == Tile.REPAIR:
-        worn = lattice.next_damage[tile]
-        for d in range(width):
-            row[np.uint32(worn[d] if worn[d] < width else len(row) - 1)] += share * flow[d]
-    else:
-        for d in range(width):
-            row[d] += share * flow[d]
+            there, share, flow = lattice.slip[place, k], moving / count, room[2]
+            aim, touched[1, there] = arrivals[1, there], True
+            for d in range(width):
+                aim[d] += share * flow[d]
 
 
 @kernel

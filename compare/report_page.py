@@ -15,6 +15,23 @@ from compare.progress import Progress
 
 OUTCOMES = ("success", "fail_battery", "fail_damage", "timeout")
 SCENARIO = {"scenario": "scenario"}
+SHIFTS = {
+    "shift_mud": "has another map, with more mud",
+    "latent_damage_stress": "has faster damage and drain, and fewer repairs",
+    "reward_thin": "pays less for the goal",
+}
+KINDS = {
+    "classical": "Allows only actions that keep the least risk.",
+    "delta": "Allows an action whose risk is within a factor of the least, step by step.",
+    "delta-plus": "Allows an action whose risk is within ν of the least, step by step.",
+    "optimistic": "Blocks only when the episode so far proves that the agent's risk exceeds ν.",
+    "pessimistic": "Allows only when the episode so far proves that the risk stays within ν.",
+    "online": "Grows from the classical shield between episodes, by the histories that it sees.",
+    "offline": "Grows from the classical shield beforehand, by sampled histories.",
+    "memoryless": "Grows from the classical shield beforehand, by states and not by histories.",
+    "budget": "Carries the remaining risk along the episode, and knows nothing of the agent.",
+    "tailored": "Spends ν where this agent would be blocked most, yet is safe for every agent.",
+}
 BOTH = SCENARIO | {"controller": "controller"}
 
 
@@ -74,22 +91,24 @@ class _Writer:
         )
         if self.plan.preset == "quick":
             text += " This is the quick preset, whose world is not the paper's."
-        return text
+        return f"{text} The findings are for the scenario {self.first}, unless they name another."
 
     def calibration(self) -> Section:
         rows = [row for row in self.rows("calibration") if row["controller"] in PAPER_CONTROLLERS]
         exact = [row for row in rows if "rmse" in row]
+        shifts = [f"The scenario {n} {SHIFTS[n]}." for n in self.distinct if n in SHIFTS]
+        repeats = [
+            f"The figures leave out {twin}, which repeats {original} here, except perhaps for the "
+            "soft shield."
+            for twin, original in self.twins.items()
+        ]
         blocks: list[Block] = [
             "Viability is the probability of no failure in the next H steps. It depends on who "
             f"acts, so each controller is frozen into a table ({DRAWS} drawn decisions for each "
             "observation) whose Markov chain is solved exactly. The predictor is then scored at "
             f"every step of {self.plan.episodes:,} held-out episodes that the table plays. It "
             "learned from the hard shield, mh-hard, so that controller comes first.",
-            *(
-                f"{twin} differs from {original} at most for the soft shield, so it appears only "
-                "in the tables of every controller."
-                for twin, original in self.twins.items()
-            ),
+            " ".join([*shifts, *repeats]),
         ]
         if grids := self.shown_rows("error_maps"):
             bins = self.groups(self.rows("reliability", controller="mh-hard"))
@@ -128,8 +147,8 @@ class _Writer:
             for row in self.rows("shields", scenario=name, family=family)
         ]
         headline = [row for row in rows if row.get("nu") in (None, nu)]
-        keys = ("controller", "nu", "guarantee", *OUTCOMES, "risk", "worst_case_risk")
-        keys += ("fallback_rate", "allowed_ratio", "bound")
+        keys = ["controller", "nu", "guarantee", *OUTCOMES, "risk", "worst_case_risk"]
+        keys += ["fallback_rate", "allowed_ratio", "bound"]
         caption = (
             "Scenario {}. Risk is the probability of ever failing, and the worst case is over all "
             "agents. A safe shield keeps every agent's risk within ν. Figures with a 95% interval "
@@ -142,6 +161,8 @@ class _Writer:
             made = shields.shield_table(chosen, keys, caption.format(name))
             return [made, *(f"{kind}: {note}" for kind, note in notes if among is rows)]
 
+        kinds = [{"kind": kind, "rule": rule} for kind, rule in KINDS.items()]
+        glossary = Table(kinds, {"kind": "shield", "rule": "what it does"})
         least = [
             f"{shown(r['least_risk'])} on {r['scenario']}" for r in self.shown_rows("least_risk")
         ]
@@ -151,9 +172,9 @@ class _Writer:
             f"τ = {self.tau:g}, mh-soft penalises predicted risk, and sh30-hard has one horizon. "
             "The formal ones know the true model. The least risk that any policy can reach is "
             f"{listed(least)}.",
+            Details("What each formal shield does", [glossary]),
             shields.outcomes_picture(
-                self.groups(headline),
-                f"How episodes end, with ν = {nu:g}. A missing bar is a shield that was refused.",
+                self.groups(headline), f"How episodes end, with the risk bound ν = {nu:g}."
             ),
             shields.tradeoff_picture(self.groups(rows)),
             *gain_sentences(self.shown_rows("shields")),
@@ -211,12 +232,21 @@ class _Writer:
             "One part of mh-hard replaced at a time: the predictor by exact values, the world "
             "model by the true dynamics, or endpoint scoring by next-step scoring. What an exact "
             "predictor does not mend is the fault of the rule or of the world model. "
-            f"{self.plan.side_episodes:,} episodes a row, with 95% intervals."
+            f"{self.plan.side_episodes:,} episodes a row."
         )
+        numbers = shields.shield_table(ablations, keys, "With 95% intervals.")
+        unwarned = [
+            f"{shown(row['unwarned_risk'])} of {shown(row['risk_within_steps'])} "
+            f"on {row['scenario']}"
+            for row in self.shown_rows("shields", controller="mh-hard")
+        ]
         blocks: list[Block] = [
             scores.brier_table(own, SCENARIO),
             scores.hidden_damage_picture(self.groups(hidden)),
-            shields.shield_table(ablations, keys, caption),
+            shields.outcomes_picture(self.groups(ablations), caption, "replaced"),
+            Details("The replacements in numbers, with fallback rates", [numbers]),
+            "Of the probability of failing, this much comes with every step called safe: "
+            f"{listed(unwarned)}.",
         ]
         paths = self.groups(self.rows("counterexamples"))
         if likeliest := {name: (self._map(r[0]), r[0]) for name, r in paths.items() if r}:
@@ -235,7 +265,7 @@ class _Writer:
         backed = self.shown_rows("shields", family="backed")
         rows = [*self.shown_rows("shields", controller="mh-hard"), *repairs, *backed]
         rows.sort(key=lambda row: self.distinct.index(row["scenario"]))
-        keys = ("scenario", "controller", "nu", "guarantee", "success", "risk_within_steps")
+        keys = ["scenario", "controller", "nu", "guarantee", "success", "risk_within_steps"]
         keys += ("timeout", "risk", "worst_case_risk", "fallback_rate", "allowed_ratio")
         caption = (
             f"Learned repairs are simulated over {self.plan.side_episodes:,} episodes, with 95% "

@@ -37,7 +37,7 @@ def command(
         Preset,
         typer.Option(
             case_sensitive=False,
-            help="quick: a 6 x 6 world. default: 12 x 12. paper: a new map each episode.",
+            help="quick: a 7 x 7 world. default: 12 x 12. paper: a new map each episode.",
         ),
     ] = Preset.default,
     scenario: ScenarioOption = None,
