@@ -11,6 +11,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 
 from compare.page import Picture
 from crackworld import Map, Tile
@@ -85,7 +86,8 @@ def mark_tiles(axis: Axes, map: Map) -> None:
     for cell in np.flatnonzero(map.tiles != Tile.NORMAL).tolist():
         y, x = divmod(cell, map.width)
         letter = map.rows[y][x].upper()
-        axis.text(x, y, letter, ha="center", va="center", size=size, in_layout=False)
+        text = axis.text(x, y, letter, ha="center", va="center", size=size, in_layout=False)
+        text.set_path_effects([withStroke(linewidth=1.5, foreground="white", alpha=0.7)])
     axis.set(xticks=[0, map.width - 1], yticks=[0, map.height - 1])
     axis.spines[:].set_visible(True)
 

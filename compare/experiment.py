@@ -12,7 +12,7 @@ from compare.formal_rows import formal_jobs, run_formal
 from compare.frozen import Draws, derived_seeds, draw_decisions, worst_case_risk
 from compare.ground_truth import GroundTruth, Protocol, Row, bracketed_scores
 from compare.live_rows import live_row
-from compare.plan import DRAWS, SINGLE_HORIZON, Plan
+from compare.plan import SINGLE_HORIZON, Plan
 from compare.posterior import Flow
 from compare.repairs import REPAIR_NAMES, repaired_predictors
 from compare.steps import Steps
@@ -141,10 +141,10 @@ class Experiment:
         alone = name == "sh30-hard" or world != self._world(scenario, "none")
         together = [name] if alone else list(filter(self._memoryless, PAPER_CONTROLLERS[:3]))
         rules = {other: named_rule(other, self.plan.settings) for other in together}
-        seeds = derived_seeds(self.plan.seed, f"{table} table", DRAWS)
+        seeds = derived_seeds(self.plan.seed, f"{table} table", self.plan.draws)
         title = f"draw the {table} table of {', '.join(together)}"
         found = self._step(
-            scenario, name, title, [], lambda: draw_decisions(learned, world, rules, seeds)
+            scenario, name, title, seeds, lambda: draw_decisions(learned, world, rules, seeds)
         )
         return Draws(found[name])
 
@@ -198,14 +198,16 @@ class Experiment:
         predictors |= self._retrained.result() if name == "mh-hard" else {}
         tables: Tables = self._step(
             scenario, name, f"exact values under {name}",
-            [protocol, [one.digest for one in predictors.values()]],
+            [protocol, self.plan.draws, [one.digest for one in predictors.values()]],
             lambda: solve_frozen(mdp, name, first, second, predictors, protocol),
         )  # fmt: skip
         (row,) = tables["shields"]
         kept = {key: live[key] for key in ("guarantee", "family", "description", "episodes")}
         beside = {f"live_{key}": live[key] for key in MEASURES if live.get(key) is not None}
         intervals = {f"live_{key}": pair for key, pair in live["intervals"].items()}
-        return tables | {"shields": [row | kept | beside | {"intervals": intervals}]}
+        methods = row["methods"] | dict.fromkeys(beside, "simulated")
+        row = row | kept | beside | {"methods": methods, "intervals": intervals}
+        return tables | {"shields": [row]}
 
     def _formal(self, scenario: str, mdp: CrackworldMDP, agent: str) -> Tables:
         """Formal shields around the frozen planner, or behind the frozen hard shield."""
@@ -220,7 +222,7 @@ class Experiment:
         }
         result = self._step(
             scenario, agent, f"formal shields {'behind mh-hard' if backed else 'on the planner'}",
-            [jobs, options],
+            [jobs, options, table],
             lambda: [list(run_formal(mdp, table, jobs, **options)), least_risk(mdp).start],
         )  # fmt: skip
         rows, least = result

@@ -79,12 +79,15 @@ def _prediction(calibration: Sequence[Row], scenario: str, tau: float) -> str:
 
 def _learned(shields: Sequence[Row]) -> str:
     none, hard, soft = (select(shields, controller=n)[0] for n in ("none", "mh-hard", "mh-soft"))
-    failing = [percent(row["risk_within_steps"]) for row in (none, hard, soft)]
+    first, second, third = (percent(row["risk_within_steps"]) for row in (none, hard, soft))
     text = (
-        "The unshielded planner fails in {} of episodes, the learned hard shield in {} and the "
-        "soft one in {}.".format(*failing)
-        + f" The hard shield finds no safe action on {percent(hard['fallback_rate'])} of steps."
+        f"The unshielded planner fails in {first} of episodes, the learned hard shield in {second} "
+        f"and the soft one in {third}"
     )
+    if "live_risk_within_steps" in hard:
+        live = [percent(row["live_risk_within_steps"]) for row in (none, hard, soft)]
+        text += f" (exact, as frozen tables; simulated live: {listed(live)})"
+    text += f". The hard shield finds no safe action on {percent(hard['fallback_rate'])} of steps."
     if (worst := hard.get("worst_case_risk")) is None:
         return text
     least = "" if hard["methods"]["worst_case_risk"] == "exact" else "at least "

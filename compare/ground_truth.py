@@ -9,7 +9,6 @@ import numpy as np
 
 from compare.calibration import ROUNDING, cross_entropy, error_grids, reliability
 from compare.frozen import Draws
-from compare.intervals import ratio_interval
 from compare.posterior import Flow
 from compare.windows import CONFIDENCE, Windows, score_windows
 from crackworld import Controller, InputError, simulate, table_controller
@@ -18,6 +17,7 @@ from mdp_export.mdp import Floats
 from shields_formal import reach_probability, viability
 from shields_formal.classical import least_risk
 from shields_formal.exact import Engine, engine_difference
+from shields_formal.intervals import ratio_interval
 from shields_formal.sweeps import Sweeps
 from shields_learned import Learned
 

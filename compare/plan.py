@@ -15,7 +15,6 @@ from shields_learned import Learned, LearnedSettings, check_device, load_learned
 
 PRESETS = ("quick", "default", "paper")
 RISKS = (0.01, 0.05, 0.2)
-DRAWS = 4
 SINGLE_HORIZON = 30
 FEWEST_EPISODES = 100
 
@@ -47,6 +46,11 @@ class Plan:
     @property
     def headline_risk(self) -> float:
         return self.risks[len(self.risks) // 2]
+
+    @property
+    def draws(self) -> int:
+        """Decisions for each observation of a frozen table. On a small map, each weighs more."""
+        return 8 if self.preset == "quick" else 4
 
     @property
     def side_episodes(self) -> int:
@@ -106,7 +110,7 @@ def make_plan(
     worlds, training_world = {name: world(name) for name in names}, world("default")
     episodes = 1000 if episodes is None else episodes
     for one in (training_world, *worlds.values()):
-        _check_world(one, preset, max(SINGLE_HORIZON, *learning.horizons), episodes)
+        check_world(one, preset, max(SINGLE_HORIZON, *learning.horizons), episodes)
         if predictor is not None:
             predictor.check(one)
     if device != "cpu":  # which spares importing torch
@@ -118,7 +122,8 @@ def make_plan(
     )  # fmt: skip
 
 
-def _check_world(world: World, preset: str, horizon: int, episodes: int) -> None:
+def check_world(world: World, preset: str, horizon: int, episodes: int) -> None:
+    """Refuse a world on which predictions cannot be scored against exact values."""
     settings = world.settings
     if world.per_episode and preset != "paper":
         raise InputError(
@@ -138,3 +143,6 @@ def _check_world(world: World, preset: str, horizon: int, episodes: int) -> None
     if not FEWEST_EPISODES <= episodes <= (most := MAX_RECORDED_STEPS // settings.max_steps):
         raise InputError(f"episodes must be from {FEWEST_EPISODES} to {most:,}, got {episodes:,}.")
     CrackworldMDP(world.on_map(world.map))  # refuses a world that is too large
+
+
+_check_world = check_world

@@ -8,10 +8,10 @@ from compare import shield_figures as shields
 from compare.counterexamples import CAUSES, counterexample_picture
 from compare.experiment import PAPER_CONTROLLERS, RETRAINED, Tables
 from compare.findings import Row, findings, gain_sentences, listed, select
-from compare.intervals import proportion_interval
 from compare.page import Block, Content, Details, Section, Table, estimate, shown
-from compare.plan import DRAWS, Plan
+from compare.plan import Plan
 from compare.progress import Progress
+from shields_formal.intervals import proportion_interval
 
 OUTCOMES = ("success", "fail_battery", "fail_damage", "timeout")
 SCENARIO = {"scenario": "scenario"}
@@ -48,7 +48,7 @@ def report_content(plan: Plan, tables: Tables, progress: Progress) -> Content:
     extra["settings"] = {
         "episodes": plan.episodes,
         "side_episodes": plan.side_episodes,
-        "draws": DRAWS,
+        "draws": plan.draws,
         "risks": plan.risks,
         "given_predictor": plan.predictor and plan.predictor.digest,
     }
@@ -104,7 +104,7 @@ class _Writer:
         ]
         blocks: list[Block] = [
             "Viability is the probability of no failure in the next H steps. It depends on who "
-            f"acts, so each controller is frozen into a table ({DRAWS} drawn decisions for each "
+            f"acts, so each controller is frozen into a table ({self.plan.draws} drawn decisions an "
             "observation) whose Markov chain is solved exactly. The predictor is then scored at "
             f"every step of {self.plan.episodes:,} held-out episodes that the table plays. It "
             "learned from the hard shield, mh-hard, so that controller comes first.",
@@ -147,12 +147,12 @@ class _Writer:
             for row in self.rows("shields", scenario=name, family=family)
         ]
         headline = [row for row in rows if row.get("nu") in (None, nu)]
-        keys = ["controller", "nu", "guarantee", *OUTCOMES, "risk", "worst_case_risk"]
-        keys += ["fallback_rate", "allowed_ratio", "bound"]
+        keys = ["controller", "nu", "guarantee", "live_success", *OUTCOMES]
+        keys += ["risk", "worst_case_risk", "fallback_rate", "allowed_ratio", "bound"]
         caption = (
             "Scenario {}. Risk is the probability of ever failing, and the worst case is over all "
             "agents. A safe shield keeps every agent's risk within ν. Figures with a 95% interval "
-            "are simulated."
+            "are simulated. A learned controller's exact figures are those of its frozen table."
         )
 
         def table(name: str, among: Sequence[Row]) -> list[Block]:

@@ -15,6 +15,7 @@ HEADERS = {
     "replaced": "replaced",
     "nu": "ν",
     "guarantee": "guarantee",
+    "live_success": "success, live",
     "success": "success",
     "fail_battery": "battery failure",
     "fail_damage": "damage failure",
@@ -24,7 +25,7 @@ HEADERS = {
     "worst_case_risk": "worst-case risk",
     "fallback_rate": "fallback",
     "allowed_ratio": "allowed ratio",
-    "bound": "bound on it",
+    "bound": "best possible ratio",
 }
 MARKERS = {"safe": "o", "permissive": "s", "none": "^"}
 LINEAR_BELOW = 1e-3
@@ -35,6 +36,8 @@ def measure(row: Row, key: str) -> Any:
     value, method = row.get(key), (row.get("methods") or {}).get(key, "exact")
     if key == "nu":
         return None if value is None else Cell(f"{value:g}")
+    if key == "bound" and value is not None:
+        return Cell(value, "at most")
     if value is None or method == "exact":
         return value
     if interval := (row.get("intervals") or {}).get(key):

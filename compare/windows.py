@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from compare.calibration import cross_entropy, exact_errors
-from compare.intervals import failure_range, ratio_interval
+from compare.intervals import failure_range
 from crackworld import Episodes, InputError, Outcome
 from mdp_export import CrackworldMDP
 from mdp_export.mdp import Floats, Ints
+from shields_formal.intervals import ratio_interval
 
 CONFIDENCE = 0.99
 PARTS = ("chance", "hidden_damage", "learning_error")

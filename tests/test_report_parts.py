@@ -12,7 +12,7 @@ from scipy import stats
 
 from compare import cache as cache_module
 from compare.cache import Cache, digest
-from compare.intervals import failure_range, mean_interval, proportion_interval, ratio_interval
+from compare.intervals import failure_range
 from compare.page import Details, Page, Section, Table, estimate
 from compare.progress import Progress
 from compare.results import read_json, write_csv, write_json
@@ -21,6 +21,7 @@ from compare.windows import Windows, score_windows
 from crackworld import InputError, make_world, parse_map, simulate, table_controller
 from mdp_export import CrackworldMDP
 from shields_formal import viability
+from shields_formal.intervals import mean_interval, proportion_interval, ratio_interval
 
 
 def test_cache_returns_what_it_stored(tmp_path):
