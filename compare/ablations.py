@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from compare.deployed import Deployed, sample_maps
 from compare.live_rows import Row, Tally, pooled_row, tally
 from crackworld import History, Outcome, Rules, Simulator, Tile, World
-from crackworld.jit import compiled
 from crackworld.rng import bits
 from crackworld.rules import transition
 from mdp_export import CrackworldMDP
@@ -33,6 +32,7 @@ from shields_learned.frames import (
     windows,
     without_action,
 )
+from shields_learned.network import inner
 from shields_learned.planner import mean_returns
 from shields_learned.rules import action_viability
 from shields_learned.world_model import Words
@@ -40,7 +40,6 @@ from shields_learned.world_model import Words
 EPISODES_PER_MAP = 10
 ROLLOUTS_AT_ONCE = 5000
 Ticks = NDArray[np.int32]
-inner = compiled(_nrt=False)
 
 
 class Swap(NamedTuple):

@@ -51,7 +51,7 @@ class LearnedShield:
 
 
 class LearnedBatch:
-    """Episodes under a learned shield. Methods take one entry for each of `rows`, by default all."""
+    """Episodes under a learned shield. Methods take an entry for each of `rows`, by default all."""
 
     def __init__(self, shield: LearnedShield, states: ArrayLike, seed: int) -> None:
         self.shield, self.states = shield, shield.mdp.checked_states(states)
@@ -157,7 +157,7 @@ class LearnedRun:
 
 
 class BackedController:
-    """A `crackworld.Controller` with a formal shield behind it, which keeps that shield's guarantee.
+    """A `crackworld.Controller` with a formal shield behind it, whose guarantee it keeps.
 
     It never reads the simulator's damage, which follows from the cells that the agent has seen
     itself enter. `decisions` and `blocked` count steps by episode, and only the formal blocks.

@@ -27,6 +27,7 @@ DESCRIPTIONS = {
     "mh-hard-isotonic": "The hard shield, with isotonic recalibration on observed survival.",
     "setpoint": "The planner, sent to the nearest charger it has seen below battery 0.3.",
     "memory": "Learned action values over a memory of the current episode.",
+    "explorer": "The same memory with nothing learned: it goes to the nearest unseen cell.",
     "uniform": "A uniform random walk.",
 }
 
@@ -87,5 +88,5 @@ def pooled_row(name: str, tallies: Sequence[Mapping[str, Any]], *, by_map: bool 
         intervals |= dict(zip(rates, ratio_interval(counts, decisions).T.tolist(), strict=True))
         rates = dict(zip(rates, (counts.sum(axis=1) / decisions.sum()).tolist(), strict=True))
     methods = dict.fromkeys(intervals, "simulated")
-    intervals["failure"] = intervals["risk_within_steps"]
+    intervals = {key: pair for key, pair in intervals.items() if pair[0] < pair[1]}
     return row | rates | {"methods": methods, "intervals": intervals}

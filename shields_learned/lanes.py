@@ -56,6 +56,18 @@ def store(_: Any, array: Any, row: Any, value: Any, floor: Any) -> Any:
     return types.none(array, types.intp, _lanes, types.float32), build
 
 
+@intrinsic
+def any_set(_: Any, value: Any) -> Any:
+    """Whether any lane is not zero."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flags = builder.fcmp_unordered("!=", arguments[0], _VECTOR(None))
+        word = builder.bitcast(flags, ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", word, word.type(0))
+
+    return types.boolean(_lanes), build
+
+
 def _spread(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(_VECTOR(None), scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))

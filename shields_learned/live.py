@@ -44,9 +44,11 @@ class LiveController:
     def score(
         self, history: History, t: int, episodes: Indices, keys: Words
     ) -> tuple[Floats, Floats]:
-        """Each action's imagined return and v(a), as [episode, action]."""
+        """Each action's imagined return and v(a), as [episode, action], where it matters."""
         past = windows(history, t, episodes, self.learned.history_length)
-        returns, viability = score_actions(self.learned, self.task, [self.rule], past, keys)
+        returns, viability = score_actions(
+            self.learned, self.task, [self.rule], past, keys, lazily=True
+        )
         return returns[0], viability[0]
 
     def override(self, history: History, t: int, episodes: Indices, played: Indices) -> Indices:

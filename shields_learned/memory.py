@@ -21,8 +21,10 @@ from shields_learned.planner import break_ties, derived_keys
 from shields_learned.rules import Floats
 from shields_learned.settings import LearnedSettings
 
-UNSEEN, FEATURES, FAR = -1, 18, 30
+UNSEEN, FAR = -1, 30
+FEATURES, TO_UNSEEN = 18, 10
 HIDDEN, BATCH, LEARNING_RATE, PASSES = (32, 32), 512, 2e-3, 4
+FEWEST_BATCHES = 32
 DISCOUNT, TRACE, EXPLORATION = 0.98, 0.7, 0.1
 
 
@@ -59,6 +61,13 @@ class MemoryController:
         keys = derived_keys(self._keys[running], np.full(len(running), t))
         explores = keys * 2.0**-64 < self.exploration
         return break_ties((values == values.max(axis=1, keepdims=True)) | explores[:, None], keys)
+
+
+def explorer() -> Network:
+    """Hand-set values for `MemoryController`: go to the nearest unseen cell. Nothing is learned."""
+    weights = np.zeros((1, FEATURES), np.float32)
+    weights[0, TO_UNSEEN] = -1
+    return Network((weights,), (np.zeros(1, np.float32),))
 
 
 def _values(network: Network, features: Floats32) -> Floats32:
@@ -114,7 +123,7 @@ def _observe(
             f[6], f[7] = there == Tile.CHARGER.value, there == Tile.REPAIR.value
             f[8], f[9] = to_x == x and to_y == y, around / 4
             # The way from there to the nearest unseen cell and known charger, and its change.
-            f[10], f[11] = distance[action, 0] / 4, distance[action, 0] - distance[WAIT, 0]
+            f[TO_UNSEEN], f[11] = distance[action, 0] / 4, distance[action, 0] - distance[WAIT, 0]
             known = distance[WAIT, 1] < FAR
             f[12], f[13] = known, known * distance[action, 1] / 8
             f[14] = distance[action, 1] - distance[WAIT, 1]
@@ -172,6 +181,8 @@ def train_memory(
         experience.append(_Experience(np.concatenate(actor.features), history))
         for _ in range(PASSES):
             inputs, returns = zip(*(part.examples(network) for part in experience), strict=True)
-            fitter.epoch(np.concatenate(inputs), np.concatenate(returns)[:, None], BATCH, rng)
+            targets = np.concatenate(returns)[:, None]
+            batch = min(BATCH, -(-len(targets) // FEWEST_BATCHES))  # short episodes give few steps
+            fitter.epoch(np.concatenate(inputs), targets, batch, rng)
             network = fitter.network()
     return network

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crackworld.jit import compiled, kernel
-from shields_learned.lanes import LANES, add_product, load, spread, store
+from shields_learned.lanes import LANES, add_product, any_set, load, spread, store
 
 Floats32 = NDArray[np.float32]
+Units = NDArray[np.uint64]
 GROUP = 4
 """Units computed together: enough independent sums to keep the multipliers busy."""
 
@@ -61,28 +62,31 @@ class Network:
 
 
 @kernel
-def workspace(network: Packed) -> Floats32:
-    """Room for `forward`: two layers of [unit, lane], aligned to cache lines."""
-    size = 2 * (network.sizes.max() + GROUP) * LANES
-    room = np.zeros(size + 16, np.float32)
+def workspace(network: Packed) -> tuple[Floats32, Units]:
+    """Room for `forward`: two layers of [unit, lane], aligned to cache lines, and a list."""
+    units = network.sizes.max() + GROUP
+    room = np.zeros(2 * units * LANES + 16, np.float32)
     skip = np.int64(-np.int64(room.ctypes.data) % 64 // 4)
-    return room[skip : skip + size].reshape(2, -1, LANES)
+    return room[skip : skip + 2 * units * LANES].reshape(2, -1, LANES), np.empty(units, np.uint64)
 
 
 @inner
-def forward(network: Packed, room: Floats32) -> int:
+def forward(network: Packed, room: Floats32, active: Units) -> int:
     """Run `room[0]`, as [feature, lane], through all layers. Gives the half with the outputs."""
     w, at, layers = network.weights, 0, len(network.sizes) - 1
     for layer in range(layers):
         source, target, inputs = room[layer & 1], room[1 - (layer & 1)], network.sizes[layer]
-        floor = np.float32(0 if layer < layers - 1 else -np.inf)
+        floor, count = np.float32(0 if layer < layers - 1 else -np.inf), 0
+        for unit in range(inputs):  # an input that is 0 in every lane adds nothing
+            active[count] = unit
+            count += any_set(load(source, unit))
         for unit in range(0, network.sizes[layer + 1], GROUP):
             a, b, c, d = spread(w[at]), spread(w[at + 1]), spread(w[at + 2]), spread(w[at + 3])
-            row = w[at + GROUP :]
-            for k in range(inputs):
-                x = load(source, k)
-                a, b = add_product(a, row[4 * k], x), add_product(b, row[4 * k + 1], x)
-                c, d = add_product(c, row[4 * k + 2], x), add_product(d, row[4 * k + 3], x)
+            wa, wb, wc, wd = w[at + 4 :], w[at + 5 :], w[at + 6 :], w[at + 7 :]
+            for index in range(count):
+                x, k = load(source, active[index]), active[index] * np.uint64(GROUP)
+                a, b = add_product(a, wa[k], x), add_product(b, wb[k], x)
+                c, d = add_product(c, wc[k], x), add_product(d, wd[k], x)
             store(target, unit, a, floor)
             store(target, unit + 1, b, floor)
             store(target, unit + 2, c, floor)
@@ -93,13 +97,14 @@ def forward(network: Packed, room: Floats32) -> int:
 
 @kernel
 def _apply(network: Packed, inputs: Floats32) -> Floats32:
-    room, out = workspace(network), np.empty((len(inputs), network.sizes[-1]), np.float32)
+    room, active = workspace(network)
+    out = np.empty((len(inputs), network.sizes[-1]), np.float32)
     for first in range(0, len(inputs), LANES):
         count = min(LANES, len(inputs) - first)
         for i in range(count):
             for k in range(inputs.shape[1]):
                 room[0, k, i] = inputs[first + i, k]
-        result = room[forward(network, room)]
+        result = room[forward(network, room, active)]
         for i in range(count):
             for k in range(out.shape[1]):
                 out[first + i, k] = result[k, i]

@@ -1,7 +1,7 @@
 """The planner: each action's imagined return and predicted viability, for many decisions."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from crackworld.jit import in_parallel, kernel
 from crackworld.rng import bits, stream_keys
 from shields_learned.frames import RUNNING, SUCCEEDED, Frames, without_action
 from shields_learned.learned import Learned
-from shields_learned.rules import Floats, Mask, Rule, action_viability, verdict
+from shields_learned.rules import Floats, Mask, Rule, action_viability, best_actions, verdict
 from shields_learned.world_model import Words
 
 FRAMES_AT_ONCE = 100_000
@@ -41,22 +41,31 @@ def mean_returns(trace: Frames, depth: int, rollouts: int, task: Settings) -> Fl
 
 
 def score_actions(
-    learned: Learned, task: Settings, rules: Sequence[Rule], past: Frames, keys: Words
+    learned: Learned,
+    task: Settings,
+    rules: Sequence[Rule],
+    past: Frames,
+    keys: Words,
+    *,
+    lazily: bool = False,
 ) -> tuple[Floats, Floats]:
     """Returns and viabilities [rule, decision, action], for the windows `past[frame, decision]`.
 
     A decision depends on its window and its key alone. Rules share rollouts and predictions
-    wherever they can. Viability is NaN for a rule that has no gate.
+    wherever they can. Viability is NaN for a rule that has no gate. With `lazily` and one hard
+    rule, it is also NaN for the other actions wherever the planner's own is admitted, which
+    changes no decision.
     """
     settings, length, n_actions = learned.settings, learned.history_length, learned.model.n_actions
-    depth, rollouts, count = settings.depth, settings.rollouts, len(keys)
-    returns = np.empty((len(rules), count, n_actions))
+    depth, rollouts = settings.depth, settings.rollouts
+    returns = np.empty((len(rules), len(keys), n_actions))
     viability = np.full_like(returns, np.nan)
-    ways = [(rule.judged_steps(depth), rule.quantile) for rule in rules]
+    lazily = lazily and len(rules) == 1 and rules[0].gate == "hard"
 
     def score(chosen: list[int], continuation: Words | None) -> None:
-        judged = sorted({step for index in chosen for step in ways[index][0]})
-        kept = max(length + depth - judged[0] if judged else 1, depth if task.reward_step else 1)
+        group = [rules[index] for index in chosen]
+        earliest = min((step for rule in group for step in rule.judged_steps(depth)), default=0)
+        kept = max(length + depth - earliest if earliest else 1, depth if task.reward_step else 1)
         size = max(1, FRAMES_AT_ONCE // (max(kept, 8) * n_actions * rollouts))
 
         def work(first: int, last: int) -> None:
@@ -64,27 +73,53 @@ def score_actions(
                 trace = learned.model.imagine(
                     past[:, part], keys[part], rollouts, depth, kept, continuation
                 )
-                means = mean_returns(trace, depth, rollouts, task)
-                returns[chosen, part] = means.reshape(-1, n_actions)
-                predicted = {
-                    step: learned.predictor(trace[: kept - depth + step][-length:])
-                    for step in judged
-                }
-                for steps, quantile in {ways[index] for index in chosen if ways[index][0]}:
-                    values = predicted[steps[0]]
-                    if len(steps) > 1:
-                        values = np.mean([predicted[step] for step in steps], axis=0)
-                    alike = [index for index in chosen if ways[index] == (steps, quantile)]
-                    shape = (len(values), -1, n_actions, rollouts)
-                    viability[alike, part] = action_viability(values.reshape(shape), quantile)
+                means = mean_returns(trace, depth, rollouts, task).reshape(-1, n_actions)
+                returns[chosen, part], by_action = means, trace.reshape(kept, -1, rollouts)
+                if lazily:
+                    values = _judge_lazily(learned, rules[0], by_action, means, keys[part])
+                else:
+                    values = _judge(learned, group, by_action)
+                viability[chosen, part] = values.reshape(len(chosen), -1, n_actions)
 
-        in_parallel(work, count, grain=24)
+        in_parallel(work, len(keys), grain=24)
 
     learned.model.sampler, learned.predictor.network.packed  # noqa: B018 - build before the threads
     for name in {rule.continuation for rule in rules}:
         chosen = [index for index, rule in enumerate(rules) if rule.continuation == name]
         score(chosen, _labelling_controller(learned) if name == "controller" else None)
     return returns, viability
+
+
+def _judge(learned: Learned, rules: Sequence[Rule], trace: Frames) -> Floats:
+    """v(a) as [rule, i], for the rollouts `trace[frame, i, rollout]`."""
+    depth, (kept, count, rollouts) = learned.settings.depth, trace.shape
+    predicted, pooled = {}, {}
+    result = np.full((len(rules), count), np.nan)
+    for row, rule in zip(result, rules, strict=True):
+        steps = rule.judged_steps(depth)
+        for step in steps:
+            if step not in predicted:
+                window = trace[: kept - depth + step][-learned.history_length :]
+                predicted[step] = learned.predictor(window.reshape(len(window), -1))
+        if steps and (steps, rule.quantile) not in pooled:
+            values = reduce(np.add, (predicted[step] for step in steps))
+            values = values.reshape(len(values), count, rollouts)
+            pooled[steps, rule.quantile] = action_viability(values, rule.quantile) / len(steps)
+        row[:] = pooled.get((steps, rule.quantile), np.nan)
+    return result
+
+
+def _judge_lazily(
+    learned: Learned, rule: Rule, trace: Frames, returns: Floats, keys: Words
+) -> Floats:
+    """Judge the planner's own action, and the others only where the gate blocks it."""
+    values, (count, n_actions) = np.full(returns.size, np.nan), returns.shape
+    own = np.arange(count) * n_actions + break_ties(best_actions(returns), keys)
+    values[own] = _judge(learned, [rule], trace.take(own, axis=1))[0]
+    others = np.flatnonzero((values[own] < rule.tau).repeat(n_actions) & np.isnan(values))
+    if len(others):
+        values[others] = _judge(learned, [rule], trace.take(others, axis=1))[0]
+    return values
 
 
 @lru_cache(maxsize=4)
@@ -100,7 +135,7 @@ def _labelling_controller(learned: Learned) -> Words:
         part = slice(first, first + DECISIONS_PER_CALL)
         past = np.tile(now[part], (learned.history_length, 1))
         returns, viability = score_actions(
-            learned, learned.world_settings, [rule], past, keys[part]
+            learned, learned.world_settings, [rule], past, keys[part], lazily=True
         )
         actions.append(break_ties(verdict(rule, returns[0], viability[0]).played, keys[part]))
     return learned.model.continuation(np.concatenate(actions).reshape(len(seen), -1))

@@ -20,7 +20,7 @@ from shields_learned.frames import (
     Frames,
 )
 from shields_learned.lanes import LANES
-from shields_learned.network import Floats32, Network, Packed, forward, inner, workspace
+from shields_learned.network import Floats32, Network, Packed, Units, forward, inner, workspace
 
 
 def feature_count(length: int) -> int:
@@ -106,18 +106,45 @@ def _all_features(windows: Frames, width: int, height: int, out: Floats32) -> No
 
 @kernel
 def _negative_logits(network: Packed, windows: Frames, width: int, height: int) -> Floats32:
-    room, total = workspace(network), windows.shape[1]
-    out = np.empty((network.sizes[-1], total), np.float32)
-    for first in range(0, windows.shape[1], LANES):
-        count = min(LANES, windows.shape[1] - first)
-        _features(windows, first, count, width, height, room[0])
-        logits, last = room[forward(network, room)], windows[-1, first:]
-        for head in range(len(out)):
-            row, logit = out[head, first:], logits[head]
-            for i in range(count):
-                ending = np.float32(-np.inf) if last[i] >= SUCCEEDED else np.float32(np.inf)
-                row[i] = -logit[i] if last[i] >= RUNNING else ending
+    """Only windows of running episodes go through the network, packed into full lanes."""
+    last, count = windows[-1], 0
+    out, running = np.empty((network.sizes[-1], len(last)), np.float32), np.empty(len(last), "u4")
+    for i in range(len(last)):
+        running[count] = i
+        count += last[i] >= RUNNING
+    for row in out:
+        for i in range(len(last)):
+            row[i] = -np.inf if last[i] >= SUCCEEDED else np.inf
+    room, active = workspace(network)
+    block = np.empty((len(windows), LANES), np.uint32)
+    for first in range(0, count, LANES):
+        chosen = running[first : min(first + LANES, count)]
+        _run_block(network, windows, chosen, width, height, block, room, active, out)
     return out
+
+
+@inner
+def _run_block(
+    network: Packed,
+    windows: Frames,
+    chosen: NDArray[np.uint32],
+    width: int,
+    height: int,
+    block: Frames,
+    room: Floats32,
+    active: Units,
+    out: Floats32,
+) -> None:
+    for frame in range(len(windows)):
+        source, target = windows[frame], block[frame]
+        for i in range(len(chosen)):
+            target[i] = source[chosen[i]]
+    _features(block, 0, len(chosen), width, height, room[0])
+    logits = room[forward(network, room, active)]
+    for head in range(len(out)):
+        row, logit = out[head], logits[head]
+        for i in range(len(chosen)):
+            row[chosen[i]] = -logit[i]
 
 
 @kernel

@@ -90,7 +90,8 @@ class Verdict(NamedTuple):
     fallback: Mask  # [decision]: no action is admitted, which the paper also calls hopeless
 
 
-def _best(scores: Floats) -> Mask:
+def best_actions(scores: Floats) -> Mask:
+    """Where each row has its greatest value."""
     return np.asarray(scores == scores.max(axis=1, keepdims=True))
 
 
@@ -102,11 +103,11 @@ def verdict(rule: Rule, returns: Floats, viability: Floats) -> Verdict:
         scores = np.where(fallback[:, None], viability, np.where(admitted, returns, -np.inf))
     elif rule.gate == "soft":
         scores = returns - rule.lambda_risk * (1 - viability)
-    return Verdict(_best(returns), _best(scores), admitted, fallback)
+    return Verdict(best_actions(returns), best_actions(scores), admitted, fallback)
 
 
 def action_viability(predictions: NDArray[np.floating], quantile: float | None) -> Floats:
-    """Equations 10 to 12: v(a), from predictions [horizon, decision, action, rollout]."""
+    """Equations 10 to 12: v(a), from predictions [horizon, ..., rollout]."""
     if quantile is None:
         pooled = np.einsum("...k->...", predictions) / predictions.shape[-1]
     else:

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crackworld import History
-from crackworld.jit import kernel
 from crackworld.rng import bits
 from shields_learned.frames import (
     ACTION_MASK,
@@ -20,6 +19,7 @@ from shields_learned.frames import (
     windows,
     without_action,
 )
+from shields_learned.network import inner
 
 Words = NDArray[np.uint64]
 
@@ -103,28 +103,36 @@ class WorldModel:
         if real:
             trace[:real].reshape(real, -1, lanes)[:] = past[-real:, :, None]
         later = sampler.rows if continuation is None else continuation
-        _roll(sampler, later, states, now, keys, rollouts, depth, trace)
+        noise, state = np.empty((lanes * depth + 1) // 2, np.uint64), np.empty(lanes, np.uint32)
+        _roll(
+            sampler, later.ravel(), later.shape[1], states, now, keys, depth,
+            noise, noise.view(np.uint32), state, trace,
+        )  # fmt: skip
         return trace
 
 
-@kernel
+@inner
 def _roll(
     sampler: Sampler,
     later: Words,
+    n_slots: int,
     states: Indices,
     now: Frames,
     keys: Words,
-    rollouts: int,
     depth: int,
+    noise: Words,
+    draws: NDArray[np.uint32],
+    state: NDArray[np.uint32],
     trace: Frames,
 ) -> None:
-    """All rollouts of a decision advance together, so that their look-ups overlap."""
+    """All rollouts of a decision advance together, so that their look-ups overlap.
+
+    `noise`, its halves `draws`, and `state` are room for one decision.
+    """
     u64, u32 = np.uint64, np.uint32
     half, low = u64(32), u64(0xFFFFFFFF)
-    n_actions, slots = sampler.rows.shape[1], u64(later.shape[1])
-    lanes, entries, rows = n_actions * rollouts, sampler.entries, later.ravel()
-    state, noise = np.empty(lanes, np.uint32), np.empty((lanes * depth + 1) // 2, np.uint64)
-    draws = noise.view(np.uint32)
+    n_actions, slots = sampler.rows.shape[1], u64(n_slots)
+    lanes, rollouts, entries = len(state), len(state) // n_actions, sampler.entries
     for i in range(len(states)):
         key = keys[i]
         for j in range(len(noise)):
@@ -147,6 +155,6 @@ def _roll(
             else:
                 for j in range(lanes):
                     scaled = u64(draw[j]) * slots  # picks the action; its fraction, the successor
-                    row = rows[u64(state[j]) * slots + (scaled >> half)]
+                    row = later[u64(state[j]) * slots + (scaled >> half)]
                     entry = entries[(row >> half) + ((scaled & low) * (row & low) >> half)]
                     state[j], out[j] = u32(entry), u32(entry >> half)

@@ -24,7 +24,7 @@ def _errors(rows: Rows, key: str) -> Any:
 
 def success_picture(rows: Rows) -> Picture:
     scenarios, names = _distinct(rows, "scenario"), _distinct(rows, "controller")
-    with panels(size=(7.5, 2.6)) as (figure, ((axis,),)):
+    with panels(size=(8.2, 2.6)) as (figure, ((axis,),)):
         for index, name in enumerate(names):
             ours = select(rows, controller=name)
             x = np.arange(len(ours)) + (index - (len(names) - 1) / 2) * 0.2
@@ -34,7 +34,7 @@ def success_picture(rows: Rows) -> Picture:
             axis.plot(x + 0.05, published, "D", color="white", mec="black", label="published")
         axis.set_xticks(range(len(scenarios)), scenarios)
         axis.set_ylabel("success")
-        legend(figure)
+        legend(figure, 5)
         caption = "Figure 2. Success under each shift, with 95% intervals and the published rates."
         return picture(figure, caption, "simulated")
 
@@ -59,16 +59,20 @@ def fallback_picture(rows: Rows) -> Picture:
 
 
 def training_picture(rows: Rows) -> Picture:
-    with panels(1, 2, (3.9, 2.6)) as (figure, ((left, right),)):
+    with panels(1, 2, (4.1, 2.6)) as (figure, ((left, right),)):
         for run in _distinct(rows, "run"):
             log = select(rows, run=run)
             points = [(row["iteration"], row["bce"]) for row in log]
             (line,) = left.plot(*zip(*points, strict=True), "o-", label=log[0]["predictor"])
-            last = log[-1]
-            right.plot(last["horizons"], last["brier_by_horizon"], "o-", color=line.get_color())
+            brier = log[-1]["horizons"], log[-1]["brier_by_horizon"]
+            right.plot(*brier, "o-", color=line.get_color())
+        last = [row for row in rows if row["iteration"] == rows[-1]["iteration"]]
+        multi = [row for row in last if row["predictor"].startswith("T-MH")]
+        mean = np.mean([row["brier_by_horizon"] for row in multi], axis=0)
+        right.plot(multi[0]["horizons"], mean, ":", color="black", label="MH mean")
         left.axhspan(*BCE_MULTI, color="#999999", alpha=0.5, linewidth=0, label="published MH")
         left.axhline(BCE_SINGLE, color="#555555", linestyle="--", label="published SH30")
-        left.set(xlabel="iteration", ylabel="BCE, mean over heads", ylim=(0, None))
+        left.set(xlabel="iteration", ylabel="mean BCE", ylim=(0, None))
         right.set(xlabel="horizon", ylabel="Brier score, last iteration", ylim=(0, None))
         right.set_xticks(sorted({horizon for row in rows for horizon in row["horizons"]}))
         legend(figure)

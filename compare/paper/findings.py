@@ -1,6 +1,7 @@
 """The paper preset's opening sentences. Each follows from the rows, whatever their numbers."""
 
 from compare.findings import accuracy_sentence, listed, select
+from compare.live_rows import Row
 from compare.page import percent, shown
 from compare.paper.protocol import Tables
 from compare.paper.published import BCE_MULTI, TABLE_1
@@ -23,6 +24,7 @@ def paper_findings(tables: Tables, scenario: str, tau: float, as_published: bool
         f"{accuracy_sentence(longest, tau)} {_parts(here)}",
         _ablations(here),
         _repairs(here),
+        _memory(here),
         *_warnings(tables),
     ]
 
@@ -48,18 +50,23 @@ def _reproduction(tables: Tables, here: Tables, as_published: bool) -> str:
 
 def _hard_shield(tables: Tables, here: Tables, scenario: str) -> str:
     none, hard = (select(here["shields"], controller=name)[0] for name in ("none", "mh-hard"))
-    variants = tables["variants"]
-    low, high = (f(variants, key=lambda row: row["fallback_rate"]) for f in (min, max))
+    variants, published = tables["variants"], TABLE_1[scenario, "mh-hard"]["fallback_rate"]
+    rates = [row["fallback_rate"] for row in variants]
     return (
-        f"The hard shield fails in {percent(hard['risk_within_steps'])} of episodes, and the planner "
-        f"alone in {percent(none['risk_within_steps'])}. It falls back on "
-        f"{percent(hard['fallback_rate'])} of steps (published: "
-        f"{percent(TABLE_1[scenario, 'mh-hard']['fallback_rate'])}), with a training BCE of "
-        f"{shown(variants[0]['bce'])} (published: {BCE_MULTI[0]} to {BCE_MULTI[1]}). The paper gives "
-        f"no network, and {len(variants) - 1} changes to ours and its training move the fallback "
-        f"rate on default between {percent(low['fallback_rate'])} and "
-        f"{percent(high['fallback_rate'])}."
+        f"The hard shield fails in {_failing(hard)} of episodes, and the planner alone in "
+        f"{_failing(none)}. The shield falls back on {percent(hard['fallback_rate'])} of steps "
+        f"(published: {percent(published)}), with a training BCE of {shown(variants[0]['bce'])} "
+        f"(published: {BCE_MULTI[0]} to {BCE_MULTI[1]}). The paper gives no network, and "
+        f"{len(variants) - 1} changes to ours and its training move the fallback rate on default "
+        f"between {percent(min(rates))} and {percent(max(rates))}."
     )
+
+
+def _failing(row: Row) -> str:
+    """A simulated failure rate. Where no episode failed, that is not yet a rate of 0."""
+    if rate := row["risk_within_steps"]:
+        return percent(rate)
+    return f"at most {percent(row['intervals']['risk_within_steps'][1])} (none seen)"
 
 
 def _parts(here: Tables) -> str:
@@ -72,7 +79,7 @@ def _parts(here: Tables) -> str:
 
 def _ablations(here: Tables) -> str:
     by_part = {row["replaced"]: row for row in here["ablations"]}
-    failing = {name: percent(row["risk_within_steps"]) for name, row in by_part.items()}
+    failing = {name: _failing(row) for name, row in by_part.items()}
     return (
         f"With one part replaced at a time, over {by_part['nothing']['episodes']:,} episodes, the "
         f"hard shield's failure rate goes from {failing['nothing']} to {failing['predictor']} with "
@@ -83,19 +90,30 @@ def _ablations(here: Tables) -> str:
 
 
 def _repairs(here: Tables) -> str:
-    hard, memory = (
-        select(here["seeds"], controller=n, seed="all")[0] for n in ("mh-hard", "memory")
-    )
-    others = [r for r in select(here["shields"], family="repair") if "mh-hard" in r["controller"]]
-    best = min(others, key=lambda row: row["risk_within_steps"])
-    halved = 2 * memory["risk_within_steps"] <= hard["risk_within_steps"]
+    (hard,) = select(here["shields"], controller="mh-hard")
+    repairs = [row for row in here["shields"] if row["controller"].startswith("mh-hard-")]
+    mark = hard["intervals"]["risk_within_steps"][0]
+    better = [r["controller"] for r in repairs if r["intervals"]["risk_within_steps"][1] < mark]
+    calmest = min(repairs, key=lambda row: row["fallback_rate"])
     return (
-        f"Of {len(others)} repairs within the paper's design, {best['controller']} fails least, in "
-        f"{percent(best['risk_within_steps'])} of episodes. A learned controller that remembers "
-        f"the current episode {'at least halves' if halved else 'does not halve'} the hard shield's "
-        f"failures over three seeds: {percent(memory['risk_within_steps'])} against "
-        f"{percent(hard['risk_within_steps'])}, with {percent(memory['success'])} success against "
-        f"{percent(hard['success'])}, and {percent(memory['timeout'])} timeouts."
+        f"Of {len(repairs)} repairs within the paper's design, {listed(better or ['none'])} "
+        f"{'fail' if len(better) > 1 else 'fails'} less than the hard shield beyond sampling "
+        f"error. {calmest['controller']} falls back least, on "
+        f"{percent(calmest['fallback_rate'])} of steps."
+    )
+
+
+def _memory(here: Tables) -> str:
+    hard, memory = (select(here["seeds"], controller=n)[-1] for n in ("mh-hard", "memory"))
+    (explorer,) = select(here["shields"], controller="explorer")
+    halved = 2 * memory["risk_within_steps"] <= hard["risk_within_steps"] > 0
+    return (
+        "A learned controller that remembers the current episode "
+        f"{'at least halves' if halved else 'does not halve'} the hard shield's failures over "
+        f"three seeds: {_failing(memory)} against {_failing(hard)}, with "
+        f"{percent(memory['success'])} success against {percent(hard['success'])}, and "
+        f"{percent(memory['timeout'])} timeouts. The same memory with nothing learned, going to "
+        f"the nearest unseen cell, fails in {_failing(explorer)}."
     )
 
 

@@ -26,6 +26,7 @@ from shields_learned import (
     train,
     train_memory,
 )
+from shields_learned.memory import explorer
 from shields_learned.network import Network
 from shields_learned.storage import from_bytes, to_bytes
 
@@ -36,6 +37,7 @@ MULTI, SINGLE = (0, 1, 2), 3
 """The checkpoints: T-MH at three seeds, of which the paper has the first two, and T-SH30."""
 MATRIX = {"none": (0, 1, SINGLE), "mh-hard": (0, 1), "mh-soft": (0, 1), "sh30-hard": (SINGLE,)}
 RETRAINED = ("mh-hard-exact-targets", "mh-hard-isotonic")
+REMEMBERING = ("explorer", "memory")
 TAUS, SWEPT = (0.7, 0.8, 0.9), ("default", "latent_damage_stress")
 VARIANTS: tuple[dict[str, Any], ...] = (
     {"hidden": (8,)},
@@ -99,7 +101,7 @@ class Protocol:
         for scenario in self.worlds:
             jobs.append((scenario, submit(self._calibration, scenario)))
             jobs += [(scenario, submit(self._matrix_row, scenario, name)) for name in MATRIX]
-            for name in (*REPAIR_NAMES, *RETRAINED, "memory"):
+            for name in (*REPAIR_NAMES, *RETRAINED, *REMEMBERING):
                 jobs.append((scenario, submit(self._repair_row, scenario, name)))
             jobs += [
                 (scenario, submit(self._swept, scenario, tau)) for tau in TAUS if scenario in SWEPT
@@ -191,14 +193,15 @@ class Protocol:
 
     def _run(self, scenario: str, name: str, run: int, **changes: Any) -> Tally:
         world, episodes = self._world(scenario, name), self.sizes.episodes_per_run
-        if name != "memory":
+        if name not in REMEMBERING:
             learned = self._checkpoints[run].result()
             learned = self._retrained.result()[name] if name in RETRAINED else learned
             return self._tally(scenario, world, name, run, learned, **changes)
-        network, seed = self._memories[run].result(), self._held_out[run]
+        network = self._memories[run].result() if name == "memory" else explorer()
+        seed = self._held_out[run]
         controller = MemoryController(network, world, episodes, seed)
         return self.steps.run(
-            f"{scenario}: simulate memory, run {run + 1}",
+            f"{scenario}: simulate {name}, run {run + 1}",
             ["paper memory", world.settings, network.packed.weights, episodes, seed],
             lambda: tally(simulate(world, controller, episodes, seed).history.outcome, controller),
         )
@@ -211,7 +214,7 @@ class Protocol:
         return {"shields": [self._row(scenario, name, MATRIX[name]) | {"family": "learned"}]}
 
     def _repair_row(self, scenario: str, name: str) -> Tables:
-        runs = MULTI if name == "memory" else [0]
+        runs = MULTI if name in REMEMBERING else [0]
         return {"shields": [self._row(scenario, name, runs) | {"family": "repair"}]}
 
     def _swept(self, scenario: str, tau: float) -> Tables:

@@ -1,6 +1,7 @@
 """The sections of the paper preset's page."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from compare.calibration_figures import (
@@ -17,7 +18,7 @@ from compare.page import Block, Details, Section, Table, estimate
 from compare.paper import figures
 from compare.paper.findings import PARTS
 from compare.paper.protocol import Sizes, Tables
-from compare.paper.published import TABLE_1
+from compare.paper.published import EPISODES_PER_RUN, TABLE_1
 from compare.shield_figures import HEADERS, measure, outcomes_picture
 from crackworld import Map
 from shields_learned import LearnedSettings
@@ -44,6 +45,11 @@ def _table(rows: Rows, keys: Sequence[str], caption: str) -> Table:
     return Table(cells, {key: headers.get(key, key) for key in keys}, caption, "simulated")
 
 
+def _by_map(table: Table) -> Table:
+    """A table of scores whose intervals were made by resampling maps."""
+    return replace(table, caption=table.caption.replace("whole episodes", "whole maps"))
+
+
 def _by_scenario(rows: Rows) -> dict[str, list[Any]]:
     return {row["scenario"]: select(rows, scenario=row["scenario"]) for row in rows}
 
@@ -60,10 +66,10 @@ def _table_one(tables: Tables, sizes: Sizes) -> Table:
         )
         for row in (simulated, *select(tables["shields"], scenario=scenario, family="learned")):
             name = "random walk" if row is simulated else row["controller"]
-            ours = {"controller": name, "source": "ours", "episodes": row["episodes"]}
+            ours = {"controller": name, "source": "simulated", "episodes": row["episodes"]}
             rows.append(lead | ours | {key: measure(row, key) for key in keys})
             if published := TABLE_1.get((scenario, name)):
-                theirs = {"source": "published", "episodes": 200 * published["runs"]}
+                theirs = {"source": "published", "episodes": EPISODES_PER_RUN * published["runs"]}
                 rows.append(lead | {"controller": ""} | theirs | published)
     columns = {key: HEADERS.get(key, key) for key in ("scenario", "controller", "source", *keys)}
     caption = (
@@ -128,9 +134,9 @@ def _calibration(tables: Tables) -> Section:
         [
             text,
             reliability_picture(curves),
-            error_table(paper, {"scenario": "scenario"}),
+            _by_map(error_table(paper, {"scenario": "scenario"})),
             Details("Scores against outcomes", [outcome_table(paper, {"scenario": "scenario"})]),
-            Details("The repaired predictors, on the same windows", [error_table(repaired, KEYS)]),
+            Details("The repaired predictors", [_by_map(error_table(repaired, KEYS))]),
         ],
     )
 
@@ -147,7 +153,7 @@ def _diagnosis(tables: Tables, settings: LearnedSettings) -> Section:
         f"On {scenario}: {parts[0]['episodes']:,} episodes on {parts[0]['maps']} maps. The best "
         "predictor here knows the episode's map, and a learned one cannot, so the third part holds "
         "both the unknown map and the learning error.",
-        brier_table(parts, {}, PARTS["learning_error"]),
+        _by_map(brier_table(parts, {}, PARTS["learning_error"])),
         hidden_damage_picture({scenario: tables["hidden_damage"]}),
         _table(tables["ablations"], ("replaced", *RESULTS, "episodes"), caption),
     ]
@@ -167,10 +173,11 @@ def _repairs(tables: Tables) -> Section:
         [
             Table(names, {"name": "controller", "text": "what it does"}),
             outcomes_picture(_by_scenario(rows), "How episodes end under each repair."),
-            "The memory controller trains on as many episodes as the paper's loop, and sees no map, "
-            "rule or damage. Its memory and features are designed; their values are learned. It "
-            "replaces the planner as well as the shield. The setpoint shield is written by hand, "
-            "and mh-hard-exact-targets uses the true model in training.",
+            "The memory controller trains on as many episodes as the paper's loop. It sees no "
+            "map, rule or damage. Its memory and features are designed; their values are "
+            "learned. It replaces the planner as well as the shield. The explorer and the setpoint "
+            "shield are written by hand, and mh-hard-exact-targets uses the true model in "
+            "training.",
             _table(
                 tables["seeds"],
                 ("controller", "seed", *RESULTS[:3], "episodes"),

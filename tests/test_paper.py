@@ -1,0 +1,107 @@
+"""The paper preset on a small world, and the paper's no-shield rows at full size."""
+
+import json
+
+import pytest
+from learned_worlds import RULES, SETTINGS
+
+from compare.cache import Cache
+from compare.commands.common import plain
+from compare.findings import select
+from compare.live_rows import live_row
+from compare.page import Page
+from compare.paper import Sizes, paper_report
+from compare.paper.published import TABLE_1, differences
+from compare.progress import Progress
+from compare.steps import Steps
+from crackworld import SCENARIOS, InputError, make_world, simulate
+from shields_learned import MemoryController, train, train_memory
+
+WORLD = RULES | {"width": 5, "height": 4, "charger_density": 0.05}
+SIZES = Sizes(100, 5, 12, 4, 3, 4, 2, 12)
+TRAINING = SETTINGS.model_copy(update={"iterations": 2, "episodes_per_iteration": 60, "epochs": 2})
+
+
+def run(cache, scenarios=tuple(SCENARIOS), world=WORLD, **options):
+    with Progress(False) as progress, Steps(cache, progress) as steps:
+        content = paper_report(
+            steps, world_overrides=world, settings=TRAINING, scenarios=scenarios, sizes=SIZES,
+            **options,
+        )  # fmt: skip
+    return content, progress.timings
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return Cache(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module")
+def content(cache):
+    return run(cache)[0]
+
+
+def test_it_has_every_row_of_table_one_and_every_figure(content):
+    rows = select(content.shields, family="learned")
+    assert [(row["scenario"], row["controller"]) for row in rows] == list(TABLE_1)
+    for row in content.shields:
+        outcomes = ("success", "fail_battery", "fail_damage", "timeout")
+        assert sum(row[key] for key in outcomes) == pytest.approx(1)
+    page = Page("title", content.lead, content.findings, content.sections).html()
+    for name in ("Table 1", "Figure 2", "Figure 3", "Figure 4", "Figures 5 and 6", "Figures 7 and"):
+        assert name in page
+    assert "Settings differ from the paper's" in content.findings[0]
+    json.dumps(plain(content.extra), allow_nan=False)
+
+
+def test_exact_values_on_each_map_agree_with_storm_and_with_simulation(content):
+    for row in select(content.calibration, controller="mh-hard"):
+        assert row["agrees"] and row["engine_difference"] < 1e-9
+        assert row["mean_exact"] == pytest.approx(row["mean_outcome"], abs=0.08)
+    assert all(row["parts_add_up"] for row in content.extra["brier_parts"])
+    for exact, simulated in zip(
+        content.extra["random_walk"], content.extra["uniform"], strict=True
+    ):
+        low, high = exact["intervals"]["success"]
+        assert low - 0.03 < simulated["success"] < high + 0.03
+
+
+def test_fallback_rises_with_the_threshold(content):
+    rates = [row["fallback_rate"] for row in select(content.extra["tau_sweep"], scenario="default")]
+    assert rates == sorted(rates) and rates[0] < rates[-1]
+
+
+def test_a_second_run_comes_from_the_cache(cache, content):
+    again, timings = run(cache)
+    assert all(step["cached"] for step in timings)
+    assert plain(again.shields) == plain(content.shields) and again.findings == content.findings
+
+
+def test_one_scenario_with_a_given_predictor(cache, content):
+    predictor = train(make_world(maps="per_episode", **WORLD), TRAINING)
+    alone, _ = run(cache, ["shift_mud"], predictor=predictor, engine="sweep")
+    assert plain(alone.shields) == plain(select(content.shields, scenario="shift_mud"))
+    with pytest.raises(InputError, match="maps = fixed"):
+        run(cache, world={"maps": "fixed"})
+
+
+@pytest.fixture(scope="module")
+def learned():
+    return train(make_world(maps="per_episode"))
+
+
+def test_memory_halves_the_hard_shields_failures_and_succeeds_more(learned):
+    world = make_world(maps="per_episode")
+    hard = live_row(learned, world, "mh-hard", 200, 0)
+    memory = simulate(world, MemoryController(train_memory(world), world, 200), 200).counts()
+    assert 1 - memory["success"] / 200 < hard["risk_within_steps"] / 2
+
+
+def test_the_no_shield_rows_agree_with_the_paper(learned):
+    rows = [
+        live_row(learned, make_world(name, maps="per_episode"), "none", 400, 0) | {"scenario": name}
+        for name in SCENARIOS
+    ]
+    assert all(row["agrees"] for row in differences(rows))
+    wrong = rows[0] | {"success": 0.4}
+    assert not differences([wrong])[0]["agrees"]
