@@ -23,7 +23,7 @@ from compare.study.workers import LocalWorkers
 from crackworld import InputError
 from mdp_export import CrackworldMDP
 from shields_formal import evaluate, make_shield, occupancy, reach_probability
-from shields_learned import freeze, named_rule, train
+from shields_learned import freeze, named_rule, save_learned, train
 
 GRID = """
 maps = 6
@@ -250,6 +250,21 @@ def test_failed_jobs_and_a_full_disk_are_reported_and_made_good(home, tmp_path, 
         (tmp_path / "changed.toml").write_text(GRID.replace(old, new))
         summary = study(tmp_path / "changed.toml", tmp_path, cache=Cache(cache))
         assert summary["jobs_computed"] == computed
+
+
+def test_map_files_and_a_saved_predictor(home, tmp_path, monkeypatch):
+    monkeypatch.setattr("compare.study.run.LocalWorkers", InProcess)
+    design = read_design(home / "grid.toml")
+    save_learned(train(design.training_world, design.learning, seed=0), tmp_path / "saved")
+    (tmp_path / "two.map").write_text(str(design.worlds["default", "2"].map))
+    grid = "maps = ['two.map']\nscenarios = 'default'\npredictor = 'saved'\nepisodes = 300\n"
+    world = GRID[GRID.index("[settings]") : GRID.index("horizons")]
+    (tmp_path / "grid.toml").write_text(grid + world)
+    summary = study(tmp_path / "grid.toml", tmp_path, cache=Cache(enabled=False))
+    assert summary["shields"][0]["low"] is None  # one map has no spread
+    same = "scenario == 'default' and map == 2 and seed == 0 and tau != 0.5 and nu != 0.1"
+    before = pd.read_csv(home / "out" / "runs.csv").query(same)
+    assert pd.read_csv(tmp_path / "runs.csv").success.tolist() == before.success.tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """The Gymnasium wrapper: what it guarantees, and what it notices."""
 
 import pickle
+import runpy
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -184,3 +186,11 @@ def test_an_environment_of_ones_own():
         ShieldWrapper(FirmCorridor(), shield, state_of=state_of)
     with pytest.raises(InputError, match="Give state_of"):
         ShieldWrapper(FirmCorridor(), shield, actions=names)
+
+
+def test_the_training_example():
+    pytest.importorskip("sb3_contrib")
+    example = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "maskable_ppo.py"))
+    free, shielded = (example["experiment"](k, 512, 0, **HARSH) for k in ("none", "classical"))
+    assert free["training failures"] > 10 and free["exact risk"] > 0.3
+    assert shielded["training failures"] == shielded["exact risk"] == 0 < shielded["exact success"]

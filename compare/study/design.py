@@ -17,7 +17,8 @@ from shields_learned import Learned, LearnedSettings, load_learned, split_settin
 
 LEARNED = ("none", "mh-hard", "mh-soft", "mh-hard-quantile", "mh-hard-matched")
 """The learned controllers that a table over observations describes."""
-FORMAL = tuple(kind for kind in KINDS if kind != "none")
+FORMAL = tuple(kind for kind in KINDS if kind not in ("none", "online"))
+"""An online shield learns between episodes, and a job plays all of its episodes at once."""
 MAX_MAPS = 10_000
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]

@@ -1,7 +1,7 @@
 """Running a study: train, freeze, one job a map and scenario, and then the tables and the page."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -64,7 +64,8 @@ class Runner:
                 key, outcome = running.pop(future), "done"
                 try:
                     results[key] = unpack(pack(future.result()))
-                except (Exception, CancelledError) as error:
+                except Exception as error:
+                    self.workers.capacity()  # raises if the scheduler is lost, and not the job
                     named = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
                     errors[key] = f"{named}{error}"
                     outcome = f"FAILED. {errors[key]}"

@@ -1,5 +1,6 @@
 """Where jobs run: in local processes, or on a Dask cluster. Both give standard futures."""
 
+import logging
 import os
 import pickle
 import queue
@@ -150,7 +151,13 @@ class DaskWorkers:
         return self._executor.submit(_call, pickle.dumps((function, arguments)))
 
     def close(self) -> None:
-        self._client.close()
+        # Closing while it tries to reconnect logs a long traceback, which says nothing new.
+        before = logging.root.manager.disable
+        logging.disable(logging.ERROR)
+        try:
+            self._client.close()
+        finally:
+            logging.disable(before)
 
 
 def _call(request: bytes) -> Any:
