@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, StrictInt
 
-from compare.plan import FEWEST_EPISODES, PREDICTOR_VIEW, _check_world
+from compare.plan import FEWEST_EPISODES, PREDICTOR_VIEW, check_world
 from crackworld import InputError, World, make_world, read_map
 from crackworld.files import StrPath
 from crackworld.settings import Checked, Share, read_toml, scenario_name, suggestion, validated
@@ -117,7 +117,7 @@ def read_design(source: StrPath | Mapping[str, Any]) -> Design:
     }
     training_world = make_world(maps="per_episode", **overrides)
     for world in {scenario: world for (scenario, _), world in worlds.items()}.values():
-        _check_world(world, "default", learning.depth, file.episodes)
+        check_world(world, "default", learning.depth, file.episodes)
         if predictor is not None:
             predictor.check(world)
     if training_world.settings.history_length > learning.depth:
