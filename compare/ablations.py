@@ -160,6 +160,7 @@ class AblatedController(LiveController):
             trace = learned.model.imagine(past, keys, rollouts, depth, length + depth)
             _follow(rules, self.task.width, trace[length : length + step], judged)
         window = trace[step : step + length]
+        values: NDArray[np.floating]
         if self.swap.exact_values:
             values = self.exact.take(self.mdp.state_of_ticks(*judged), axis=1)
             ended = window[-1] < RUNNING
@@ -194,7 +195,7 @@ def _true_rollouts(
                     out[j] = before[j]
                     continue
                 noise = bits(keys[i], step * lanes + lane)
-                action = np.int64((noise >> u64(32)) * u64(actions) >> u64(32))
+                action = int(np.int64((noise >> u64(32)) * u64(actions) >> u64(32)))
                 action = lane // rollouts if step == 1 else action
                 cell, battery, damage, outcome = transition(
                     rules, state[0, j], state[1, j], state[2, j], action, np.uint32(noise) / 2**32
@@ -213,7 +214,7 @@ def _follow(rules: Rules, width: int, trace: Frames, state: Ticks) -> None:
     """Move true states along imagined frames. Damage follows from the true tiles on the way."""
     for frames in trace:
         for j in range(len(frames)):
-            frame = np.int64(frames[j])
+            frame = int(np.int64(frames[j]))
             cell = (frame >> Y_SHIFT & SIDE_MASK) * width + (frame >> X_SHIFT & SIDE_MASK)
             if frame < RUNNING or state[2, j] >= rules.damage_max:
                 continue

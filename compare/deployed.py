@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -89,7 +90,7 @@ def _mix(q: Floats, shares: Floats, width: int, out: Floats) -> None:
 
 def joined(batches: Sequence[Episodes]) -> Episodes:
     """Batches of one world's episodes as one batch."""
-    columns = {
+    columns: dict[str, Any] = {
         name: np.concatenate([getattr(batch.history, name) for batch in batches], axis=-1)
         for name in ("cell", "battery", "tile", "action", "length", "outcome")
     }

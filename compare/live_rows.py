@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from compare.intervals import mean_interval, proportion_interval, ratio_interval
 from crackworld import Controller, Outcome, World, simulate
+from shields_formal.intervals import mean_interval, proportion_interval, ratio_interval
 from shields_learned import Learned, LiveController, Rule, SetpointController, named_rule
 
 Row = dict[str, Any]

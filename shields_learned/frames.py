@@ -48,8 +48,8 @@ def observations(
     cell: ArrayLike, battery: ArrayLike, tile: ArrayLike, width: int, battery_max: int
 ) -> Frames:
     """`observation_of` for arrays of one shape."""
-    columns = (np.ravel(column).astype(np.intp) for column in (cell, battery, tile))
-    return _observations(*columns, width, battery_max).reshape(np.shape(cell))
+    cells, levels, tiles = (np.ravel(column).astype(np.intp) for column in (cell, battery, tile))
+    return _observations(cells, levels, tiles, width, battery_max).reshape(np.shape(cell))
 
 
 def windows(history: History, steps: ArrayLike, episodes: ArrayLike, length: int) -> Frames:
@@ -68,8 +68,8 @@ def windows(history: History, steps: ArrayLike, episodes: ArrayLike, length: int
             f"Episode {episode[wrong][0]} has steps 0 to {last[wrong][0]}, got {end[wrong][0]}."
         )
     time = np.maximum(end + np.arange(1 - length, 1)[:, None], 0)
-    seen = (column[time, episode] for column in (history.cell, history.battery, history.tile))
-    frames = observations(*seen, history.width, history.battery_max)
+    cell, battery, tile = (c[time, episode] for c in (history.cell, history.battery, history.tile))
+    frames = observations(cell, battery, tile, history.width, history.battery_max)
     ended = (end == last) & (outcome != Outcome.RUNNING) & (outcome != Outcome.TIMEOUT)
     frames[-1, ended] = np.where(outcome[ended] == Outcome.SUCCESS, SUCCEEDED, FAILED)
     frames |= np.where(time > 0, history.action[time - 1, episode], NO_ACTION).astype(np.uint32)

@@ -98,7 +98,7 @@ def best_actions(scores: Floats) -> Mask:
 def verdict(rule: Rule, returns: Floats, viability: Floats) -> Verdict:
     """The paper's equations 13 to 15, on values [decision, action]."""
     admitted = viability >= rule.tau if rule.gate == "hard" else np.ones(returns.shape, bool)
-    fallback, scores = ~admitted.any(axis=1), returns
+    fallback, scores = np.asarray(~admitted.any(axis=1)), returns
     if rule.gate == "hard":
         scores = np.where(fallback[:, None], viability, np.where(admitted, returns, -np.inf))
     elif rule.gate == "soft":

@@ -11,7 +11,6 @@ from compare.calibration import reliability
 from compare.counterexamples import counterexamples
 from compare.deployed import Deployed, joined, sample_maps
 from compare.frozen import Draws
-from compare.intervals import mean_interval
 from compare.live_rows import Row
 from compare.posterior import Flow
 from compare.windows import Windows, score_windows
@@ -20,6 +19,7 @@ from mdp_export import CrackworldMDP
 from mdp_export.mdp import Floats
 from shields_formal import policy_table, viability
 from shields_formal.exact import Engine, engine_difference
+from shields_formal.intervals import mean_interval
 from shields_learned import Learned, table_on
 
 WINDOW_LENGTHS = (1, 2, 4, 8, 16, 32)

@@ -1,9 +1,7 @@
 """The paper preset's opening sentences. Each follows from the rows, whatever their numbers."""
 
-from compare.findings import accuracy_sentence, listed, select
-from compare.live_rows import Row
+from compare.findings import Row, Tables, accuracy_sentence, listed, select
 from compare.page import percent, shown
-from compare.paper.protocol import Tables
 from compare.paper.published import BCE_MULTI, TABLE_1
 
 PARTS = {

@@ -108,7 +108,7 @@ def _training(tables: Tables) -> Section:
         "one setting changed, and its hard shield on default. One seed each; 95% intervals."
     )
     keys = ("change", "bce", "fallback_rate", "success", "risk_within_steps")
-    blocks = [
+    blocks: list[Block] = [
         figures.training_picture(tables["training"]),
         _table(tables["variants"], keys, caption),
     ]
