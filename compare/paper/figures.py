@@ -73,6 +73,7 @@ def training_picture(rows: Rows) -> Picture:
         left.axhspan(*BCE_MULTI, color="#999999", alpha=0.5, linewidth=0, label="published MH")
         left.axhline(BCE_SINGLE, color="#555555", linestyle="--", label="published SH30")
         left.set(xlabel="iteration", ylabel="mean BCE", ylim=(0, None))
+        left.locator_params(axis="y", nbins=4)
         right.set(xlabel="horizon", ylabel="Brier score, last iteration", ylim=(0, None))
         right.set_xticks(sorted({horizon for row in rows for horizon in row["horizons"]}))
         legend(figure)

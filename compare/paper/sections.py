@@ -19,7 +19,7 @@ from compare.paper import figures
 from compare.paper.findings import PARTS
 from compare.paper.protocol import Sizes, Tables
 from compare.paper.published import EPISODES_PER_RUN, TABLE_1
-from compare.shield_figures import HEADERS, measure, outcomes_picture
+from compare.shield_figures import HEADERS, outcomes_picture
 from crackworld import Map
 from shields_learned import LearnedSettings
 
@@ -39,8 +39,14 @@ def paper_sections(tables: Tables, settings: LearnedSettings, sizes: Sizes) -> l
     ]
 
 
+def _cells(row: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {
+        k: estimate(row[k], *row["intervals"][k]) if k in row["intervals"] else row[k] for k in keys
+    }
+
+
 def _table(rows: Rows, keys: Sequence[str], caption: str) -> Table:
-    cells = [{key: measure(row, key) for key in keys} for row in rows]
+    cells = [_cells(row, keys) for row in rows]
     headers = HEADERS | {"bce": "training BCE"}
     return Table(cells, {key: headers.get(key, key) for key in keys}, caption, "simulated")
 
@@ -67,7 +73,7 @@ def _table_one(tables: Tables, sizes: Sizes) -> Table:
         for row in (simulated, *select(tables["shields"], scenario=scenario, family="learned")):
             name = "random walk" if row is simulated else row["controller"]
             ours = {"controller": name, "source": "simulated", "episodes": row["episodes"]}
-            rows.append(lead | ours | {key: measure(row, key) for key in keys})
+            rows.append(lead | ours | _cells(row, keys))
             if published := TABLE_1.get((scenario, name)):
                 theirs = {"source": "published", "episodes": EPISODES_PER_RUN * published["runs"]}
                 rows.append(lead | {"controller": ""} | theirs | published)
