@@ -62,15 +62,13 @@ def _solve(
             steps=steps,
             unbounded=unbounded,
             max_work=MAX_WORK,
+            widest=WIDEST_BOUNDS,
         )
 
         def result(horizon: int | None) -> Floats:
             if horizon == 0:
                 return final
             stem = "unbounded" if horizon is None else steps.index(horizon)
-            values, lower, upper = np.load(folder / f"{stem}.npy")
-            if not (width := (upper - lower).max()) <= WIDEST_BOUNDS:
-                raise StormError(f"Storm did not converge: its bounds are {width:g} apart.")
-            return np.asarray(values)
+            return np.asarray(np.load(folder / f"{stem}.npy"))
 
         return np.array([result(horizon) for horizon in horizons])

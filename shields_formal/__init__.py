@@ -24,16 +24,18 @@ from shields_formal.policies import policy_table
 from shields_formal.shield import Shield
 from shields_formal.storage import load_shield, save_shield
 from shields_formal.tailored import allowed_ratio_bound
+from shields_formal.wrapper import ShieldWrapper
 
 __all__ = [
+    "KINDS",
     "Batch",
     "Certificate",
     "CertificateError",
     "Evaluation",
-    "KINDS",
     "ModelMismatch",
     "Run",
     "Shield",
+    "ShieldWrapper",
     "action_viability",
     "allowed_ratio_bound",
     "allows",

@@ -22,13 +22,15 @@ class Certificate:
     """An upper bound U on the risk, as `values[branch, stage, state]`.
 
     An episode follows one branch, drawn by `weights`. Each stage lasts `repeat` steps, and the
-    last for ever. Before the last stage, U may rise in expectation by `allowance` a step.
+    last for ever. Before the last stage, U may rise in expectation by `allowance` a step, and the
+    actions in `vetoes[branch, stage, action, state]` may not be played.
     """
 
     values: Floats
     weights: tuple[float, ...] = (1.0,)
     repeat: int = 1
     allowance: float = 0.0
+    vetoes: Mask | None = None
 
 
 def verify_certificate(mdp: MDP, certificate: Certificate, risk: float) -> float:
@@ -45,15 +47,22 @@ def verify_certificate(mdp: MDP, certificate: Certificate, risk: float) -> float
         )
     if not (weights.min() >= 0 and abs(weights.sum() - 1) <= ROUNDING and allowance >= 0 < repeat):
         raise CertificateError("The certificate's weights, allowance or repeat are out of range.")
-    last = values.shape[1] - 1
+    last, vetoes = values.shape[1] - 1, certificate.vetoes
+    shape = (len(weights), last, mdp.n_actions, mdp.n_states)
+    if vetoes is not None and vetoes.shape != shape:
+        raise CertificateError(f"The certificate's vetoes need shape {shape}, got {vetoes.shape}.")
     for branch, stage in np.ndindex(values.shape[:2]):
         now, later = values[branch, stage], values[branch, min(stage + 1, last)]
         ahead, rise = now if repeat > 1 else later, allowance * (stage < last)
+        barred = np.zeros(shape[2:], bool)
+        if vetoes is not None and stage < last:
+            barred |= vetoes[branch, stage]
+        rises = _rises(mdp.transitions, now, ahead, rise, barred)
         faults = {
             "U is not between 0 and 1": ~((now >= 0) & (now <= 1)),
             "U is not 1, but the state is bad": mdp.bad & (now != 1),
             "U is below the next stage's": (now < later) & (repeat > 1),
-            "U rises under every action": _rises(mdp.transitions, now, ahead, rise) & ~mdp.bad,
+            "U rises under every action that may be played": rises & ~mdp.bad,
         }
         for fault, where in faults.items():
             if where.any():
@@ -68,7 +77,7 @@ def verify_certificate(mdp: MDP, certificate: Certificate, risk: float) -> float
 
 
 @kernel
-def _rises(t: Transitions, now: Floats, ahead: Floats, allowance: float) -> Mask:
+def _rises(t: Transitions, now: Floats, ahead: Floats, allowance: float, barred: Mask) -> Mask:
     rises = np.ones(len(now), np.bool_)
     for state in range(len(now)):
         for choice in range(t.state_ptr[state], t.state_ptr[state + 1]):
@@ -78,7 +87,7 @@ def _rises(t: Transitions, now: Floats, ahead: Floats, allowance: float) -> Mask
                 value = ahead[t.target[entry]]
                 if value != now[state]:
                     change += t.probability[entry] * (value * (1 - ROUNDING) - now[state])
-            if change <= allowance:
+            if change <= allowance and not barred[t.action[choice], state]:
                 rises[state] = False
                 break
     return rises

@@ -33,7 +33,7 @@ from shields_formal.simulation import AT_ONCE, Task, allowed_share, play
 from shields_formal.tree import with_room
 
 History = Sequence[Any]
-"""`(s0, d1, a1, s1, ..., st)`: states, the distributions played, and the actions drawn from them."""
+"""`(s0, d1, a1, s1, ..., st)`: states, the distributions played, and the actions drawn."""
 Pair = tuple[History, ArrayLike]
 """A history and a distribution proposed after it."""
 Episode = tuple[ArrayLike, ArrayLike, ArrayLike]

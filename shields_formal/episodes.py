@@ -68,8 +68,15 @@ class Batch:
         return np.array(self.memory.episodes["state"])
 
     def _rows(self, rows: ArrayLike | None, *columns: ArrayLike) -> list[Ints]:
-        everyone = np.arange(len(self.memory.episodes))
-        arrays = [everyone if rows is None else everyone[np.asarray(rows)]]
+        arrays = [np.arange(len(self.memory.episodes))]
+        if rows is not None:
+            problem = f"rows are distinct episodes from 0 to {len(arrays[0]) - 1}, or a mask."
+            try:
+                arrays[0] = arrays[0][np.asarray(rows) if np.size(rows) else []]
+            except IndexError:
+                raise InputError(problem) from None
+            if np.bincount(arrays[0].ravel()).max(initial=0) > 1:
+                raise InputError(problem)
         arrays += [np.asarray(column) for column in columns]
         for array in arrays:
             if array.shape != (arrays[0].size,) or (array.size and array.dtype.kind not in "iu"):
@@ -82,7 +89,10 @@ class Batch:
     def query(self, proposals: ArrayLike, rows: ArrayLike | None = None) -> tuple[Floats, Mask]:
         """The distributions to play [episode, action], and which proposals were blocked."""
         (episodes,) = self._rows(rows)
-        played = np.array(proposals, np.float64, order="C")
+        try:
+            played = np.array(proposals, np.float64, order="C")
+        except (TypeError, ValueError):
+            raise InputError("Proposals are rows of probabilities, all of one length.") from None
         if played.shape != (shape := (len(episodes), self.shield.mdp.n_actions)):
             raise InputError(f"Proposals need the shape {shape}, got {played.shape}.")
         status = _query(self._rule, self.memory, episodes, played)

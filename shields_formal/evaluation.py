@@ -1,21 +1,21 @@
 """What an agent gets under a shield: by model checking where the shield is frozen and finite."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from crackworld import InputError
 from crackworld.rng import stream_keys
-from mdp_export import MDP, Transitions
+from mdp_export import MDP
 from mdp_export.derived import restricted
-from mdp_export.mdp import Floats, Ints
+from mdp_export.mdp import Floats
 from mdp_export.storm import storm_expectation
 from shields_formal import rule as rules
 from shields_formal.classical import least_risk
 from shields_formal.exact import Engine, check_engine, check_steps, engine_difference, solve
-from shields_formal.intervals import mean_interval, proportion_interval, ratio_interval
+from shields_formal.intervals import mean_interval, proportion_interval
 from shields_formal.occupancy import occupancy
 from shields_formal.policies import Policy, policy_table
 from shields_formal.product import Product, build_product
@@ -216,7 +216,7 @@ def _check_worst_case(
     result.record("exact", worst_case_risk=worst)
     result.certified_by = engine
     promised = shield.risk or 0.0
-    if shield.guarantee == "safe" and worst > promised * (1 + 1e-7) + 1e-15:
+    if shield.guarantee == "safe" and worst > promised * (1 + 1e-8) + 2e-9 * (engine == "storm"):
         raise UnsafeShield(f"This {shield.kind} shield admits {worst!r}, above {promised!r}.")
 
 
@@ -241,10 +241,12 @@ def _simulate(shield: Shield, task: Task, final: Floats, keys: Any, result: Eval
     else:
         runs = play(rule, task, keys)[1]
 
-    result.record("simulated", allowed_ratio=allowed_share(runs))
-    result.record("simulated", risk_within_steps=runs["bad"].mean())
-    passed = runs["queries"] - runs["blocked"]
-    result.intervals["allowed_ratio"] = ratio_interval(passed, runs["queries"])
+    ratio = allowed_share(runs)
+    result.record("simulated", allowed_ratio=ratio, risk_within_steps=runs["bad"].mean())
+    # The delta method for a ratio of sums over episodes.
+    residuals = (1 - ratio) * runs["queries"] - runs["blocked"]
+    low, high = mean_interval(ratio + residuals / (runs["queries"].mean() or 1))
+    result.intervals["allowed_ratio"] = (max(low, 0.0), min(high, 1.0))
     result.intervals["risk_within_steps"] = proportion_interval(runs["bad"].sum(), len(runs))
     if len(task.reward):
         gains = runs["gain"] + final[runs["state"]]

@@ -1,6 +1,6 @@
 """Every kind of formal shield, by name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from crackworld.settings import suggestion
 from mdp_export import MDP
 from shields_formal import rule as rules
 from shields_formal.certificate import Certificate
+from shields_formal.certified import tailored_certificate
 from shields_formal.classical import greatest_risk, least_risk
 from shields_formal.constructed import Episode, offline_from_agent, offline_from_log, tree_shield
 from shields_formal.evaluation import worst_case_risk
@@ -17,7 +18,7 @@ from shields_formal.memoryless import memoryless_certificate, memoryless_shield
 from shields_formal.policies import Policy, policy_from_log, policy_table
 from shields_formal.shield import Proposals, Shield, base_rule, check_proposals, room_above_least
 from shields_formal.simulation import task_of
-from shields_formal.tailored import tailored_certificate, tailored_shield
+from shields_formal.tailored import tailored_shield
 
 KINDS = (
     "none", "classical", "delta", "delta-plus", "optimistic", "pessimistic",
@@ -123,7 +124,9 @@ def _agent_blind(mdp: MDP, kind: str, risk: float | None, steps: int) -> Shield:
     greatest = greatest_risk(mdp)
     spread = mdp.from_start(greatest) - least
     if kind == "pessimistic":
-        rule = base_rule(mdp, rules.PESSIMISTIC, greatest=greatest, threshold=room - spread)
+        # With no room at all, rounding in a sum must not pass a tiny risk.
+        threshold = room - spread if room > 0 else -np.inf
+        rule = base_rule(mdp, rules.PESSIMISTIC, greatest=greatest, threshold=threshold)
     else:
         fraction = room / spread if room < spread else 1.0 * (room > 0)
         rule = base_rule(mdp, rules.BUDGET, greatest=greatest, threshold=fraction)

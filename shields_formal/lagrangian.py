@@ -5,8 +5,6 @@ pass classically safe proposals, otherwise pass or play the classical fallback, 
 after the last step and after a bad state.
 """
 
-from dataclasses import dataclass, field
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +13,7 @@ from crackworld.jit import kernel
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
 from shields_formal.classical import least_risk
+from shields_formal.plans import Bound, Plan
 from shields_formal.simulation import Task
 from shields_formal.step import Form, action_values, block_span, inner, scratch
 from shields_formal.sweeps import Sweeps, by_action
@@ -23,38 +22,6 @@ WHOLE, EACH, SETS = range(3)
 """Pass or block the whole distribution; each drawn action, pricing the agent's own risk; or each
 drawn action, pricing the worst agent's. The first two are exact, and the third is a heuristic."""
 CHUNK = 400
-
-
-class Plan(NamedTuple):
-    """What one backward pass found, from the start distribution."""
-
-    blocked: float
-    queries: float
-    risk: float
-    price: float = 0.0
-    rate: float = 0.0
-
-
-@dataclass
-class Bound:
-    """Proves an upper bound on the allowed ratio, for any ν, from the minima found so far.
-
-    If a minimum less λν is at least 0, every shield of the class within ν blocks at least ρ of its
-    queries. The minimum is concave in (λ, ρ), so the same holds along the line between two points.
-    """
-
-    points: list[tuple[float, float, float]] = field(default_factory=list)  # λ, ρ, minimum
-
-    def rate(self, risk: float) -> float:
-        slack = [(rate, minimum - price * risk) for price, rate, minimum in self.points]
-        proven = [rate for rate, spare in slack if spare >= 0]
-        for (low, spare), (high, short) in product(slack, repeat=2):
-            if spare >= 0 > short:
-                proven.append(low + (high - low) * spare / (spare - short))
-        return max([0.0, *proven])
-
-    def allowed_ratio(self, risk: float) -> float:
-        return 1 - self.rate(risk)
 
 
 class _Costs(NamedTuple):
@@ -73,7 +40,8 @@ class Planner:
     def __init__(self, mdp: MDP, task: Task) -> None:
         self.mdp, self.task, self.sweeps, self.least = mdp, task, Sweeps(mdp), least_risk(mdp)
         self.relaxed = EACH if task.drawn else WHOLE
-        self.bound = Bound([(0.0, -1.0, mdp.from_start(1.0 - mdp.absorbing))])
+        # Any shield is asked at least once, unless the episode is over, and at most `steps` times.
+        self.bound = Bound([(0, -1, mdp.from_start(1.0 - mdp.absorbing)), (0, 1, -task.steps)])
         # After a bad state the classical shield rules: its counts there, by the steps left.
         self._pinned = np.flatnonzero(mdp.absorbing)
         self._after = np.zeros((task.steps + 1, 3, len(self._pinned)))

@@ -14,8 +14,10 @@ from shields_formal.product import build_product
 from shields_formal.rule import LISTED, PROPOSAL, Rule, new_memory
 from shields_formal.shield import Shield, base_rule, room_above_least
 from shields_formal.simulation import FROZEN, RESULT, Task, play_into, task_of
-from shields_formal.tree import CHOICE, NODE, contents, tree_from
+from shields_formal.tree import CHOICE, NODE, tree_from
 from shields_formal.unbounded import reach_bounds
+
+FIRST_GROUP = 8
 
 Candidate = tuple[int, tuple[float, ...]]
 
@@ -44,8 +46,11 @@ def memoryless_shield(
         play_into(rule, task, memory, keys, FROZEN, runs)
         spent[0] += int(np.maximum(runs["queries"], 1).sum())
         at = np.nonzero(memory.trace["blocked"].T)[::-1]  # in the order of episodes run in parallel
-        rows = memory.trace_rows[(*at, PROPOSAL)].tolist()
-        for candidate in zip(memory.trace["state"][at].tolist(), map(tuple, rows), strict=True):
+        states, rows = memory.trace["state"][at], memory.trace_rows[(*at, PROPOSAL)]
+        # The agent is memoryless, so a state and its likeliest action name a proposal.
+        names = states * mdp.n_actions + rows.argmax(axis=1)
+        first = np.sort(np.unique(names, return_index=True)[1])
+        for candidate in zip(states[first].tolist(), map(tuple, rows[first].tolist()), strict=True):
             if candidate not in seen and len(seen) < candidates:
                 seen.add(candidate)
                 fresh.append(candidate)
@@ -89,7 +94,7 @@ def _sift(
     start = np.asarray(np.bincount(pool.starts, pool.start_weights, t.n_states), np.float64)
     active = np.ones(len(t.action) + 1, bool)  # with a spare entry for row -1
     active[rows] = False
-    accepted, waiting, size = list(listed), list(range(len(fresh)))[::-1], 1
+    accepted, waiting, size = list(listed), list(range(len(fresh)))[::-1], FIRST_GROUP
     while waiting:
         # If a group is safe, so is each of its prefixes: one solve can accept many.
         group: list[int] = []
@@ -105,7 +110,7 @@ def _sift(
         allowed = np.zeros((t.n_states, t.action.max() + 1), bool, order="F")
         allowed[graph.owner, t.action] = active[:-1]
         part = restricted(t, allowed, pool.starts, bad)
-        low, high = reach_bounds(part.transitions, bad[part.states], "max", TIE)
+        low, high = reach_bounds(part.transitions, bad[part.states], "max", patient=False)
         if (value := float(start[part.states] @ high)) <= limit:
             accepted += [fresh[number] for number in group]
             lower[part.states], worst, size = low, value, 2 * len(group)

@@ -233,7 +233,7 @@ def _corners(rule: Rule, task: Task, memory: Memory, work: _Work, out: Transitio
         # Only under a certificate can the fallback be more than a mixture of actions that pass.
         blocked = decide_action(rule, memory, 0, action) == BLOCKED
         if not blocked or fallback_due:
-            fallback_due &= not blocked
+            fallback_due &= not blocked or rows[GAP, action] == 0  # risky ones share a fallback
             _add_played(rule, task, memory, work, 1.0)
             _end_row(work, out)
         for other in range(len(cost) if blocked and not task.drawn else 0):

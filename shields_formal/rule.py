@@ -145,7 +145,7 @@ def price(rule: Rule, memory: Memory, e: int) -> None:
         elif tag == PESSIMISTIC:
             price = now["weight"] * min(drift(t, choice, rule.greatest, rule.greatest[state]), 0.0)
         elif certified:
-            after = rule.tables[branch, stage + int(rule.tables.shape[1] > 2)]
+            after = rule.tables[branch, stage + int(rule.tables.shape[1] > rule.steps)]
             price = drift(t, choice, after, rule.tables[branch, stage, state])
             if rule.vetoes[branch, stage, action, state]:
                 price = np.inf

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from crackworld import InputError
-from mdp_export import MDP
+from mdp_export import MDP, CrackworldMDP
 from shields_formal.classical import TIE, least_risk
 from shields_formal.episodes import Batch, Run
 from shields_formal.rule import Rule
@@ -33,7 +33,7 @@ class Shield:
     steps: int = 0
     """The episode length that a constructed or tailored shield was made for."""
     details: dict[str, Any] = field(default_factory=dict, repr=False)
-    """The `budget` used, a convergence `curve`, the `certified` risk, a tailored shield's `bound`."""
+    """The `budget` used, a convergence `curve`, the `certified` risk, the ratio's `bound`."""
 
     @property
     def learns(self) -> bool:
@@ -50,6 +50,11 @@ class Shield:
 
 def base_rule(mdp: MDP, tag: int, **fields: Any) -> Rule:
     """A rule over the model's classical shield, with `fields` set."""
+    if isinstance(mdp, CrackworldMDP) and mdp.rounding:
+        raise InputError(
+            "A shield on a coarser grid would prove nothing about the real world. "
+            "Drop battery_levels and damage_levels."
+        )
     least = least_risk(mdp)
     return Rule(
         tag=tag,

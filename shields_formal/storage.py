@@ -13,12 +13,13 @@ from crackworld import InputError
 from crackworld.files import StrPath, atomic_path
 from mdp_export import MDP
 from shields_formal import rule as rules
+from shields_formal.certified import certified_shield
 from shields_formal.constructed import tree_shield
 from shields_formal.evaluation import UnsafeShield, worst_case_risk
+from shields_formal.exact import check_steps
 from shields_formal.extension import revalue
 from shields_formal.kinds import make_shield
-from shields_formal.shield import Shield, base_rule
-from shields_formal.tailored import certified_shield
+from shields_formal.shield import Shield, base_rule, room_above_least
 from shields_formal.tree import CHOICE, NO_CHOICE, NODE, Tree, contents, tree_from
 
 FORMAT, VERSION = "crackworld-shields/shield", 1
@@ -79,15 +80,21 @@ def load_shield(path: StrPath, mdp: MDP) -> Shield:
                 f"starts or bad states differ from those of {mdp.name}."
             )
         shield = _rebuild(mdp, saved["kind"], saved["risk"], int(saved["steps"]), arrays)
-        shield.details = saved["details"] | shield.details
+        # A certified risk is only ever the one just proved.
+        shield.details = {
+            k: v for k, v in saved["details"].items() if k != "certified"
+        } | shield.details
     except (InputError, UnsafeShield) as error:
         raise InputError(f"Cannot use {path}: {error}") from None
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error!r}.") from None
     return shield
 
 
 def _rebuild(mdp: MDP, kind: str, risk: Any, steps: int, arrays: Arrays) -> Shield:
+    check_steps(steps, "steps")
+    if risk is not None:
+        room_above_least(mdp, risk)
     if kind == "tailored":
         stages, vetoes = arrays["certificate"].astype(np.float64), arrays["veto"].astype(bool)
         fits = stages.shape[:2] in {(b, s) for b in (1, 2) for s in (1, steps)}
@@ -117,7 +124,7 @@ def _tree(mdp: MDP, arrays: Arrays, *, listed: bool) -> Tree:
     choices["node"], rows = arrays["node"], arrays["distribution"].astype(np.float64)
     states = choices["node"] - 1 if listed else nodes["state"][choices["node"]]
     mdp.checked_states(np.concatenate([states, nodes["state"]]))
-    children = np.flatnonzero(nodes["parent"] != NO_CHOICE)[1:]
+    children = 1 + np.flatnonzero(nodes["parent"][1:] != NO_CHOICE)
     if not (
         rows.shape == (len(choices), mdp.n_actions)
         and (choices["node"] > 0).all()
@@ -126,6 +133,7 @@ def _tree(mdp: MDP, arrays: Arrays, *, listed: bool) -> Tree:
         and ((nodes["action"] >= 0) & (nodes["action"] < mdp.n_actions)).all()
         and (nodes["parent"] >= NO_CHOICE).all()
         and (choices["node"][nodes["parent"][children]] < children).all()
+        and (listed or (nodes["parent"][choices["node"]] < np.arange(len(choices))).all())
     ):
         raise ValueError("the choices are inconsistent")
     tree = tree_from(nodes, choices, rows)

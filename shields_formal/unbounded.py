@@ -12,20 +12,30 @@ from mdp_export import Transitions
 from mdp_export.mdp import Floats, Ints, Mask
 from mdp_export.storm import WIDEST_BOUNDS, Direction
 from shields_formal.graph import Index, attractor, components, end_components, graph_of
+from shields_formal.policy_iteration import tighten
 
 MAX_WORK = 3e10
 """Transitions that the iteration may visit before it gives up: about a minute's work."""
 WORK_PER_CALL = 3e7
+FIRST_PASSES = 500
+DIRECT_STATES, DIRECT_COMPONENT = 100_000, 5_000
+"""After the first passes, a model this small, with components this small, is solved directly."""
 SMALLEST = 1e-300
 """Stands for any positive probability below it, so that none underflows to zero."""
 
 
 def reach_bounds(
-    t: Transitions, target: Mask, direction: Direction, precision: float = 1e-10
+    t: Transitions,
+    target: Mask,
+    direction: Direction,
+    precision: float = 1e-10,
+    *,
+    patient: bool = True,
 ) -> tuple[Floats, Floats]:
     """Lower and upper bounds on the least or greatest probability of reaching `target`.
 
     They are within the relative `precision` of each other, or as close as rounding lets them be.
+    Unless `patient`, a model that mixes slowly gives wide bounds soon, not an error after a minute.
     """
     graph, minimum = graph_of(t), direction == "min" or t.is_chain
 
@@ -52,22 +62,42 @@ def reach_bounds(
     bounds = np.column_stack([one, ~zero]).astype(np.float64)
     open_states = ~(zero | one)
     order = np.flatnonzero(open_states)[::-1].copy()
-    work = int(np.diff(t.row_ptr[t.state_ptr])[order].sum()) + 1
-    done, spent = _iterate(t, order, minimum, precision, 1, bounds), 0.0
-    if not done:
-        component = components(t, open_states, np.zeros(len(t.action), bool))
-        order = order[np.argsort(component[order], kind="stable")]
-    passes = int(WORK_PER_CALL // work) + 1
-    while not done and spent < MAX_WORK:  # returning to Python now and then lets Ctrl-C through
-        done, spent = _iterate(t, order, minimum, precision, passes, bounds), spent + passes * work
+    if not _iterate(t, order, minimum, precision, 1, bounds):
+        _converge(t, order, open_states, minimum, precision, bounds, patient)
     bounds[open_states, 1] = np.maximum(bounds[open_states, 1], SMALLEST)
     lower, upper = bounds[leader, 0], bounds[leader, 1]
-    if (width := (upper - lower).max()) > WIDEST_BOUNDS:
+    if patient and (width := (upper - lower).max()) > WIDEST_BOUNDS:
         raise InputError(
             "This model mixes too slowly for an unbounded value: "
             f"the bounds are still {width:.3g} apart. Ask for a bounded horizon."
         )
     return lower, upper
+
+
+def _converge(
+    t: Transitions,
+    order: Ints,
+    open_states: Mask,
+    minimum: bool,
+    precision: float,
+    bounds: Floats,
+    patient: bool,
+) -> None:
+    component = components(t, open_states, np.zeros(len(t.action), bool))
+    order = order[np.argsort(component[order], kind="stable")]
+    work = int(np.diff(t.row_ptr[t.state_ptr])[order].sum())
+
+    def iterate(passes: float) -> bool:
+        chunk = min(WORK_PER_CALL // work + 1, passes)  # back to Python now and then, for Ctrl-C
+        calls = range(int(passes // chunk))
+        return any(_iterate(t, order, minimum, precision, int(chunk), bounds) for _ in calls)
+
+    if iterate(FIRST_PASSES):
+        return
+    if len(order) <= DIRECT_STATES and np.bincount(component[order]).max() <= DIRECT_COMPONENT:
+        tighten(t, open_states, minimum, bounds)
+        patient &= bool(np.ptp(bounds, axis=1).max() > WIDEST_BOUNDS)
+    iterate(max(MAX_WORK // work if patient else 0, FIRST_PASSES))
 
 
 @kernel

@@ -1,0 +1,113 @@
+"""Formal shields on any task: one row, or the whole table of kinds, agents and risk bounds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from compare.published import SLIDE_RISKS, SLIDE_STEPS, published
+from crackworld import InputError
+from crackworld.settings import suggestion
+from mdp_export import MDP, CrackworldMDP
+from shields_formal import (
+    KINDS,
+    Shield,
+    evaluate,
+    greedy_agent,
+    least_risk,
+    make_shield,
+    policy_table,
+    timid_agent,
+)
+from shields_formal.exact import Engine
+from shields_formal.kinds import AGENT_KINDS
+from shields_formal.policies import Policy
+from shields_formal.shield import Proposals, room_above_least
+
+AGENTS = ("greedy", "timid", "uniform")
+GRID_BONUS = {"goal": 100.0, "fail": -100.0}
+"""What the returns of corridor and the drones add for the goal and for a crash."""
+
+
+def default_steps(mdp: MDP) -> int:
+    """Crackworld's `max_steps`, and for other models the 50 steps of Heck et al."""
+    return mdp.world.settings.max_steps if isinstance(mdp, CrackworldMDP) else SLIDE_STEPS
+
+
+def _bonus(mdp: MDP, task: str | None) -> Mapping[str, float]:
+    return GRID_BONUS if task in SLIDE_RISKS and "fail" in mdp.labels else {}
+
+
+def named_agent(mdp: MDP, name: str, task: str | None = None) -> Policy:
+    """`uniform`, `greedy`, `timid`, or `always:ACTION`, which is uniform where that is disabled."""
+    if name.lower().startswith("always:"):
+        if (action := name[len("always:") :]) not in mdp.actions:
+            raise InputError(f"Unknown action {action!r}. {suggestion(action, mdp.actions)}")
+        only = np.array(mdp.actions) == action
+        return np.where(mdp.enabled[:, only], only, policy_table(mdp, "uniform"))
+    if name.lower() not in AGENTS:
+        raise InputError(
+            f"The agent is uniform, greedy, timid, always:ACTION or a file; {name!r} is none."
+        )
+    solve = {"greedy": greedy_agent, "timid": timid_agent}.get(name.lower())
+    return solve(mdp, bonus=_bonus(mdp, task)) if solve else "uniform"
+
+
+def shield_row(
+    shield: Shield, agent: Policy, steps: int, *, task: str | None = None, **options: Any
+) -> dict[str, Any]:
+    """`evaluate` as a plain row, with the model's first reward and how the shield was built."""
+    mdp = shield.mdp
+    reward = next(iter(mdp.rewards), None)
+    result = evaluate(shield, agent, steps, reward=reward, bonus=_bonus(mdp, task), **options)
+    row = {"kind": shield.kind, "nu": shield.risk, "steps": steps} | asdict(result)
+    return row | {
+        "allowed_ratio_bound": shield.details.get("bound"),
+        "budget": shield.details.get("budget"),
+        "curve": shield.details.get("curve") or result.curve,
+    }
+
+
+def shield_table(
+    mdp: MDP,
+    agents: Mapping[str, Policy],
+    risks: Sequence[float],
+    steps: int,
+    *,
+    task: str | None = None,
+    proposals: Proposals = "distribution",
+    engine: Engine = "storm",
+    seed: int = 0,
+    episodes: int = 20_480,
+    **building: Any,
+) -> Iterator[dict[str, Any]]:
+    """Every kind for every agent and ν. `task` names the benchmark that the model is, if any."""
+    for risk in risks:
+        room_above_least(mdp, risk)
+    shared: dict[str, Any] = {"proposals": proposals, "engine": engine, "seed": seed}
+    as_published = (steps, proposals) == (SLIDE_STEPS, "distribution")
+    for name, agent in agents.items():
+        table = policy_table(mdp, agent)
+        for kind in KINDS:
+            for risk in [None] if kind in ("none", "classical") else risks:
+                tailoring = table if kind in AGENT_KINDS else None
+                shield = make_shield(
+                    mdp, kind, risk, agent=tailoring, steps=steps, **shared, **building
+                )
+                row = shield_row(shield, table, steps, task=task, episodes=episodes, **shared)
+                theirs = (
+                    published(task or "", kind, risk)
+                    if as_published and name == "uniform"
+                    else None
+                )
+                figures = theirs and dict(zip(("value", "allowed_ratio"), theirs, strict=True))
+                yield {"agent": name} | row | {"nu": risk, "published": figures}
+
+
+def default_risks(mdp: MDP, task: str | None) -> list[float]:
+    """The slides' values of ν, without any that no shield can keep in this model."""
+    least = least_risk(mdp).start
+    return [
+        risk for risk in SLIDE_RISKS.get(task or "", SLIDE_RISKS["drone"]) if risk >= least
+    ] or [least]

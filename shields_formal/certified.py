@@ -1,0 +1,33 @@
+"""The shield that a certificate defines."""
+
+import numpy as np
+
+from mdp_export import MDP
+from mdp_export.mdp import Floats, Mask
+from shields_formal.certificate import Certificate, verify_certificate
+from shields_formal.classical import least_risk
+from shields_formal.rule import TAILORED, Rule
+from shields_formal.shield import Shield, base_rule
+
+
+def certified_shield(
+    mdp: MDP, risk: float, steps: int, stages: Floats, vetoes: Mask, weight: float, allowance: float
+) -> Shield:
+    """The shield of a certificate that `verify_certificate` accepts.
+
+    `stages` is [branch, stage, state] without the last stage, Vmin: one for each step, or one only.
+    """
+    least = np.broadcast_to(least_risk(mdp).values, (len(stages), 1, mdp.n_states))
+    tables = np.concatenate([stages, least], axis=1)
+    rule = base_rule(
+        mdp, TAILORED, tables=tables, vetoes=vetoes, first_branch=float(weight),
+        threshold=float(allowance), steps=int(steps),
+    )  # fmt: skip
+    details = {"certified": verify_certificate(mdp, tailored_certificate(rule), risk)}
+    return Shield(mdp, "tailored", "safe", risk, rule, steps, details)
+
+
+def tailored_certificate(rule: Rule) -> Certificate:
+    branches, stages, _ = rule.tables.shape
+    weights = (rule.first_branch, 1 - rule.first_branch)[:branches]
+    return Certificate(rule.tables, weights, rule.steps // (stages - 1), rule.threshold)
