@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 from compare.ablations import ablation_rows
+from compare.commands.common import plain
 from compare.counterexamples import CAUSES, counterexamples
-from compare.formal_rows import formal_jobs, run_formal
+from compare.formal_rows import FormalJob, formal_jobs, run_formal
 from compare.frozen import Draws, derived_seeds, draw_decisions, worst_case_risk
 from compare.ground_truth import GroundTruth, Protocol, Row, bracketed_scores
 from compare.live_rows import live_row
@@ -214,25 +217,28 @@ class Experiment:
         if not self._memoryless(agent):
             return {}
         plan, backed, table = self.plan, agent != "none", self._draws(scenario, agent).table
-        jobs = formal_jobs(plan.risks, plan.headline_risk, backed)
-        options = {
-            "episodes": plan.side_episodes,
+        options: Row = {
+            "episodes": plan.episodes,
             "seed": self.protocol.seed,
             "engine": plan.engine,
         }
-        result = self._step(
-            scenario, agent, f"formal shields {'behind mh-hard' if backed else 'on the planner'}",
-            [jobs, options, table],
-            lambda: [list(run_formal(mdp, table, jobs, **options)), least_risk(mdp).start],
-        )  # fmt: skip
-        rows, least = result
-        rows = [
-            row
-            | {"controller": "mh-hard+" * backed + row["controller"], "kind": row["controller"]}
-            | {"family": "backed" if backed else "formal"}
-            for row in rows
-        ]
-        return {"shields": rows} | ({} if backed else {"least_risk": [{"least_risk": least}]})
+
+        def compute(jobs: list[FormalJob]) -> list[Row]:
+            return list(plain(list(run_formal(mdp, table, jobs, **options))))
+
+        rows, where = [], "behind mh-hard" if backed else "on the planner"
+        all_jobs = formal_jobs(plan.risks, plan.headline_risk, backed)
+        for kind, group in groupby(all_jobs, lambda job: job.kind):
+            jobs, title = list(group), f"{kind} shield {where}"
+            found = self._step(
+                scenario, agent, title, [jobs, options, table], partial(compute, jobs)
+            )
+            labels = {"controller": "mh-hard+" * backed + kind, "kind": kind}
+            rows += [row | labels | {"family": "backed" if backed else "formal"} for row in found]
+        if backed:
+            return {"shields": rows}
+        least = self._step(scenario, agent, "least risk", [], lambda: least_risk(mdp).start)
+        return {"shields": rows, "least_risk": [{"least_risk": least}]}
 
 
 def solve_frozen(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compare.page import percent, shown
+from shields_formal.exact import UNBOUNDED_TOLERANCE
 
 Row = Mapping[str, Any]
 Tables = Mapping[str, Sequence[Row]]
@@ -106,12 +107,18 @@ def _formal(shields: Sequence[Row], nu: float) -> str:
     if not safe:
         return f"{text} No shield keeps the risk within ν = {nu:g}."
     best = max(safe, key=lambda row: row["allowed_ratio"])
-    if best["allowed_ratio"] <= classical["allowed_ratio"] + NEGLIGIBLE_GAIN:
-        return f"{text} Allowing a risk of ν = {nu:g} lets no safe shield pass noticeably more."
+    if surely_allowed(best) <= classical["allowed_ratio"] + NEGLIGIBLE_GAIN:
+        return f"{text} With a risk of ν = {nu:g}, no safe shield is seen to pass more."
+    how = " (simulated)" * (best["methods"]["allowed_ratio"] == "simulated")
     return (
         f"{text} With a risk of at most ν = {nu:g}, the {best['controller']} shield lets the most "
-        f"through: {percent(best['allowed_ratio'])}, with {percent(best['success'])} success."
+        f"through: {percent(best['allowed_ratio'])}, with {percent(best['success'])} success{how}."
     )
+
+
+def surely_allowed(row: Row) -> float:
+    """The allowed ratio or, if it is simulated, the low end of its interval."""
+    return float((row.get("intervals") or {}).get("allowed_ratio", [row["allowed_ratio"]])[0])
 
 
 def _diagnosis(here: Tables) -> str:
@@ -147,14 +154,14 @@ def _repair(shields: Sequence[Row], nu: float) -> str:
     backed = [
         row
         for row in select(shields, family="backed", guarantee="safe")
-        if row.get("risk") is not None and row["risk"] <= nu and row.get("nu") in (nu, None)
+        if row["worst_case_risk"] <= nu + UNBOUNDED_TOLERANCE and row["nu"] in (nu, None)
     ]
     if not backed:
         return text
     best = max(backed, key=lambda row: row["success"])
     return (
         f"{text} With the {best['kind']} shield behind it, the hard shield has a certified risk of "
-        f"{shown(best['risk'])} and {percent(best['success'])} success."
+        f"at most {shown(best['worst_case_risk'])}, and {percent(best['success'])} success."
     )
 
 
@@ -177,23 +184,26 @@ def _checks(calibration: Sequence[Row]) -> str:
 
 
 def gain_sentences(shields: Sequence[Row]) -> list[str]:
-    """For each scenario, the kinds with a guarantee that allow no more than the classical one."""
+    """For each scenario, the kinds that allow no more than the classical one."""
     without_gain: dict[tuple[str, ...], list[str]] = {}
     rows = [row for row in select(shields, family="formal") if row.get("allowed_ratio") is not None]
     for classical in select(rows, controller="classical"):
         reached: dict[str, float] = {}
         for row in select(rows, scenario=classical["scenario"]):
-            # A simulated gain counts only if its whole interval shows it.
-            least = (row.get("intervals") or {}).get("allowed_ratio", [row["allowed_ratio"]])[0]
-            reached[row["controller"]] = max(least, reached.get(row["controller"], 0))
+            kind = row["controller"]
+            reached[kind] = max(surely_allowed(row), reached.get(kind, 0))
         del reached["classical"]
         mark = classical["allowed_ratio"] + NEGLIGIBLE_GAIN
         kinds = tuple(kind for kind, ratio in reached.items() if ratio <= mark)
         without_gain.setdefault(kinds, []).append(classical["scenario"])
-    return [
-        f"On {listed(scenarios)}, {listed(kinds)} gain{'s' * (len(kinds) == 1)} nothing over the "
-        f"classical shield: at no ν tried is the allowed ratio more than {NEGLIGIBLE_GAIN} above "
-        "its own, beyond sampling error."
+    sentences = [
+        f"On {listed(scenarios)}, nothing is gained over the classical shield by {listed(kinds)}."
         for kinds, scenarios in without_gain.items()
         if kinds
     ]
+    meaning = (
+        f"A gain is an allowed ratio more than {NEGLIGIBLE_GAIN} higher at some ν, beyond sampling "
+        "error. A shield can even allow less, by passing an action that leads to damage, after "
+        "which it must block more."
+    )
+    return [" ".join([*sentences, meaning])] if sentences else []

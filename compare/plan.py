@@ -54,7 +54,7 @@ class Plan:
 
     @property
     def side_episodes(self) -> int:
-        """Episodes for each ablation, each repair and each simulated formal shield."""
+        """Episodes for each ablation and each repair."""
         return self.episodes * 3 // 10
 
 

@@ -104,7 +104,7 @@ class _Writer:
         ]
         blocks: list[Block] = [
             "Viability is the probability of no failure in the next H steps. It depends on who "
-            f"acts, so each controller is frozen into a table ({self.plan.draws} drawn decisions an "
+            f"acts, so each controller is frozen into a table ({self.plan.draws} decisions an "
             "observation) whose Markov chain is solved exactly. The predictor is then scored at "
             f"every step of {self.plan.episodes:,} held-out episodes that the table plays. It "
             "learned from the hard shield, mh-hard, so that controller comes first.",
@@ -152,14 +152,20 @@ class _Writer:
         caption = (
             "Scenario {}. Risk is the probability of ever failing, and the worst case is over all "
             "agents. A safe shield keeps every agent's risk within ν. Figures with a 95% interval "
-            "are simulated. A learned controller's exact figures are those of its frozen table."
+            "are simulated. A learned controller's exact figures are those of its frozen table. "
+            "A dash is a figure that does not apply or was not computed."
         )
 
         def table(name: str, among: Sequence[Row]) -> list[Block]:
             chosen = select(among, scenario=name)
-            notes = dict.fromkeys((r["controller"], r["note"]) for r in chosen if r.get("note"))
-            made = shields.shield_table(chosen, keys, caption.format(name))
-            return [made, *(f"{kind}: {note}" for kind, note in notes if among is rows)]
+            notes = [
+                {"controller": row["controller"], "nu": shields.measure(row, "nu"), "note": note}
+                for row in chosen
+                if (note := row.get("note")) and (among is rows or row["guarantee"] is None)
+            ]
+            made = [shields.shield_table(chosen, keys, caption.format(name))]
+            columns = {"controller": "shield", "nu": "ν", "note": "note"}
+            return [*made, Table(notes, columns)] if notes else [*made]
 
         kinds = [{"kind": kind, "rule": rule} for kind, rule in KINDS.items()]
         glossary = Table(kinds, {"kind": "shield", "rule": "what it does"})
@@ -236,7 +242,7 @@ class _Writer:
         )
         numbers = shields.shield_table(ablations, keys, "With 95% intervals.")
         unwarned = [
-            f"{shown(row['unwarned_risk'])} of {shown(row['risk_within_steps'])} "
+            f"{shown(row['unwarned_risk'])} out of {shown(row['risk_within_steps'])} "
             f"on {row['scenario']}"
             for row in self.shown_rows("shields", controller="mh-hard")
         ]
@@ -245,8 +251,8 @@ class _Writer:
             scores.hidden_damage_picture(self.groups(hidden)),
             shields.outcomes_picture(self.groups(ablations), caption, "replaced"),
             Details("The replacements in numbers, with fallback rates", [numbers]),
-            "Of the probability of failing, this much comes with every step called safe: "
-            f"{listed(unwarned)}.",
+            "The probability of failing with every step called safe, out of that of failing at "
+            f"all, is {listed(unwarned)}.",
         ]
         paths = self.groups(self.rows("counterexamples"))
         if likeliest := {name: (self._map(r[0]), r[0]) for name, r in paths.items() if r}:

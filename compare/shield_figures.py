@@ -77,10 +77,10 @@ def tradeoff_picture(groups: Groups) -> Picture:
             rows = [row for row in rows if row.get("allowed_ratio") is not None]
             for name in dict.fromkeys(row["controller"] for row in rows):
                 _draw_kind(axis, [row for row in rows if row["controller"] == name])
-            bounds = sorted((row["nu"], row["bound"]) for row in rows if row.get("bound"))
-            if bounds:
-                style = {"color": "black", "markersize": 14, "markeredgewidth": 1.5, "zorder": 1}
-                axis.plot(*zip(*bounds, strict=True), "_", label="bound at risk ν", **style)
+            for row in (row for row in rows if row.get("bound")):
+                style = {"color": "black", "linewidth": 1, "marker": "|", "markevery": [1]}
+                label = f"bound for ν = {row['nu']:g}"
+                axis.plot([0, row["nu"]], [row["bound"]] * 2, "--", label=label, **style)
             axis.set_xscale("symlog", linthresh=LINEAR_BELOW, linscale=0.5)
             axis.set_xticks([0, 0.001, 0.01, 0.1, 1], ["0", "0.001", "0.01", "0.1", "1"])
             axis.set(title=title, xlabel="risk", xlim=(-LINEAR_BELOW / 3, 1.3))
@@ -91,9 +91,9 @@ def tradeoff_picture(groups: Groups) -> Picture:
             "The planner's risk against the share of its actions that each shield allows: up and "
             "to the left is better. Discs are safe for every agent, squares are permissive, "
             "triangles have no guarantee, and stars are learned. Hollow marks are simulated, and "
-            "show failures within the episode. No shield that keeps the risk within ν and is "
-            "classical after a bad visit can pass the black bar at ν. Risk is on a log scale "
-            f"above {LINEAR_BELOW}."
+            "show failures within the episode; the tables have their intervals. No shield that "
+            "keeps the risk within ν, and is classical after a failure, can pass the dashed line. "
+            f"Risk is on a log scale above {LINEAR_BELOW}."
         )
         return picture(figure, caption, "exact, bound, simulated")
 
@@ -108,11 +108,11 @@ def _draw_kind(axis: Any, rows: Sequence[Row]) -> None:
         risks,
         ratios,
         marker="*" if learned else MARKERS[first["guarantee"]],
-        markersize=11 if learned or name == "classical" else 5.5,
-        markerfacecolor="white" if simulated else colour(name),
+        markersize=11 if learned or name in ("classical", "none") else 6,
+        markerfacecolor="none" if simulated else colour(name),
         color=colour(name),
         linewidth=0.8 * (len(rows) > 1),
-        zorder=1.5 if name == "classical" else 2,
+        alpha=0.45 if name in ("classical", "none") else 1,
         label=name,
     )
 
@@ -129,15 +129,12 @@ def convergence_picture(groups: Groups) -> Picture:
                     axis.plot(steps, values, "o-", color=colour(name), label=label)
             pair[0].set_title(title)
             pair[0].ticklabel_format(axis="y", useOffset=False)
-            pair[1].set_xlabel("construction steps")
+            pair[1].set(xlabel="construction steps", xscale="log")
         axes[0, 0].set_ylabel("allowed ratio")
-        axes[1, 0].set_ylabel("risk")
+        axes[1, 0].set_ylabel("worst-case risk")
         legend(figure)
         caption = (
-            "How the constructed shields grow from the classical one. Each curve ends at the "
-            "construction's budget of steps."
+            "How the constructed shields change as they are built. Each curve ends at the "
+            "construction's budget. The allowed ratio is simulated, and the risk is exact."
         )
-        methods = {
-            r["methods"]["allowed_ratio"] for g in groups.values() for r in g if r.get("curve")
-        }
-        return picture(figure, caption, ", ".join(sorted(methods)))
+        return picture(figure, caption, "exact, simulated")

@@ -94,7 +94,8 @@ def test_shields_keep_their_guarantees(summary):
         if row.get("kind") == "classical":
             assert row["worst_case_risk"] == pytest.approx(least["least_risk"], abs=1e-6)
         elif row["family"] == "backed":
-            assert row["risk"] <= row["nu"] + 1e-6 and row["worst_case_risk"] <= row["nu"] + 1e-6
+            assert row["worst_case_risk"] <= row["nu"] + 1e-6
+            assert row["risk_within_steps"] <= row["nu"] + 0.02
         elif row["family"] == "learned":
             assert row["risk_within_steps"] <= row["risk"] + 1e-6
             assert row["success"] == pytest.approx(row["live_success"], abs=0.1)
@@ -140,7 +141,7 @@ def test_findings_follow_the_numbers(summary):
         for kind, ratio in ratios
     ]
     (sentence,) = gain_sentences(rows)
-    assert sentence.startswith("On s, offline gains nothing")
+    assert sentence.startswith("On s, nothing is gained over the classical shield by offline.")
 
 
 def test_a_given_predictor_that_uses_history_gets_a_bracket(tmp_path):

@@ -22,7 +22,16 @@ from compare.commands.common import (
     print_table,
 )
 
-SHOWN = ("scenario", "controller", "nu", "guarantee", "success", "risk", "allowed_ratio")
+SHOWN = (
+    "scenario",
+    "controller",
+    "nu",
+    "guarantee",
+    "success",
+    "risk_within_steps",
+    "worst_case_risk",
+    "allowed_ratio",
+)
 
 
 class Preset(StrEnum):
