@@ -5,7 +5,6 @@ from numpy.typing import ArrayLike
 
 from shields_formal.intervals import mean_interval as mean_interval
 from shields_formal.intervals import proportion_interval as proportion_interval
-from shields_formal.intervals import ratio_interval as ratio_interval
 
 TILTS = 0.01 * 3.0 ** np.arange(8)
 

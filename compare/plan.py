@@ -140,9 +140,7 @@ def check_world(world: World, preset: str, horizon: int, episodes: int) -> None:
             f"max_steps = {settings.max_steps} is below the horizon {horizon}, so no prediction "
             "can be checked. Raise max_steps."
         )
-    if not FEWEST_EPISODES <= episodes <= (most := MAX_RECORDED_STEPS // settings.max_steps):
+    most = MAX_RECORDED_STEPS // settings.max_steps
+    if not FEWEST_EPISODES <= episodes <= most:
         raise InputError(f"episodes must be from {FEWEST_EPISODES} to {most:,}, got {episodes:,}.")
     CrackworldMDP(world.on_map(world.map))  # refuses a world that is too large
-
-
-_check_world = check_world

@@ -50,7 +50,7 @@ def report_content(plan: Plan, tables: Tables, progress: Progress) -> Content:
         "side_episodes": plan.side_episodes,
         "draws": plan.draws,
         "risks": plan.risks,
-        "given_predictor": plan.predictor and plan.predictor.digest,
+        "predictor": plan.predictor.digest if plan.predictor else "trained in this run",
     }
     return Content(
         writer.lead(), sentences, sections, tables["shields"], tables["calibration"], extra
