@@ -3,7 +3,9 @@
 Its elements are history trees over the classical shield, which is the least of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import permutations
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -96,6 +98,20 @@ def at_most_as_permissive(first: Shield, second: Shield) -> bool:
     nodes, choices, distributions = contents(ours)
     unsafe = ~least_risk(first.mdp).safe[nodes["state"][choices["node"]]]
     return bool(_shared(ours, theirs)[((distributions > 0) & unsafe).any(axis=1)].all())
+
+
+def hasse_diagram(shields: Mapping[str, Shield]) -> Any:
+    """A NetworkX graph of distinct named shields, with an edge to each next more permissive one."""
+    import networkx as nx
+
+    order = nx.DiGraph()
+    order.add_nodes_from(shields)
+    for low, high in permutations(shields, 2):
+        if at_most_as_permissive(shields[low], shields[high]):
+            if order.has_edge(high, low):
+                raise InputError(f"The shields {high} and {low} allow the same policies.")
+            order.add_edge(low, high)
+    return nx.transitive_reduction(order)
 
 
 def safe_extension(first: Shield, second: Shield, risk: float) -> Shield:

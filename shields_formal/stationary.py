@@ -89,7 +89,7 @@ def _own_risk(planner: Planner, target: float, rate: float, trial: Trial) -> Ite
         plans.append(Plan(runs["blocked"].mean(), runs["queries"].mean(), mdp.from_start(upper)))
         return plans[-1].risk
 
-    bisect_price(attempt, target, 1, 20 * task.steps, 6)
+    bisect_price(attempt, target, 1, 20 * task.steps, 4)
     if any(plan.risk <= target for plan in plans):
         _, weight, chosen = best_mixture(plans, target)
         yield [tables[i] for i in chosen], [barred[i] for i in chosen], weight, 0
