@@ -1,7 +1,7 @@
 """The report's steps on fixed maps: train, freeze, solve, simulate, and collect the rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -9,14 +9,20 @@ from itertools import groupby
 from typing import Any
 
 from compare.ablations import ablation_rows
+from compare.cache import digest
 from compare.commands.common import plain
-from compare.counterexamples import CAUSES, counterexamples
 from compare.formal_rows import FormalJob, formal_jobs, run_formal
-from compare.frozen import Draws, derived_seeds, draw_decisions, worst_case_risk
-from compare.ground_truth import GroundTruth, Protocol, Row, bracketed_scores
+from compare.frozen import Draws, derived_seeds, draw_decisions
+from compare.ground_truth import (
+    MEASURES,
+    Protocol,
+    Row,
+    Tables,
+    bracketed_scores,
+    solve_frozen,
+)
 from compare.live_rows import live_row
 from compare.plan import SINGLE_HORIZON, Plan
-from compare.posterior import Flow
 from compare.repairs import REPAIR_NAMES, repaired_predictors
 from compare.steps import Steps
 from crackworld import World
@@ -32,13 +38,8 @@ from shields_learned import (
 from shields_learned.storage import from_bytes, to_bytes
 
 PAPER_CONTROLLERS = ("none", "mh-hard", "mh-soft", "sh30-hard")
+FAMILIES = ("learned", "formal", "repair", "backed")
 RETRAINED = ("mh-hard-exact-targets", "mh-hard-isotonic")
-MEASURES = (
-    "success", "fail_battery", "fail_damage", "timeout", "fallback_rate", "hopeless_rate",
-    "allowed_ratio", "risk", "risk_within_steps", "worst_case_risk",
-)  # fmt: skip
-
-Tables = dict[str, list[Row]]
 
 
 class Experiment:
@@ -61,28 +62,40 @@ class Experiment:
             for job in jobs[scenario]:
                 for name, rows in job.result().items():
                     tables[name] += [{"scenario": scenario} | row for row in rows]
+        order = list(self.plan.worlds)
+        tables["shields"].sort(
+            key=lambda r: (order.index(r["scenario"]), FAMILIES.index(r["family"]))
+        )
         for name, future in (("multi-horizon", self._multi), ("single-horizon", self._single)):
             tables["training"] += [{"predictor": name} | row for row in future.result().log]
         return tables
 
     def _submit(self) -> dict[str, list[Future[Tables]]]:
+        jobs: dict[str, list[Future[Tables]]] = defaultdict(list)
+        submitted: dict[Any, Future[Tables]] = {}
+
+        def add(job: Callable[..., Tables], scenario: str, name: str, *more: Any) -> None:
+            key = job, name, digest(self._problem(scenario, name))
+            if key not in submitted:
+                submitted[key] = self.steps.submit(job, scenario, name, *more)
+            jobs[scenario].append(submitted[key])
+
         # Model by model, so that each can be freed; the short jobs come last, to fill the cores.
         models: dict[str, tuple[CrackworldMDP, list[str]]] = {}
         for scenario, world in self.plan.worlds.items():
             mdp = CrackworldMDP(world)
             models.setdefault(mdp.fingerprint, (mdp, []))[1].append(scenario)
-        jobs: dict[str, list[Future[Tables]]] = defaultdict(list)
-        submit = self.steps.submit
         for mdp, scenarios in models.values():
             for scenario in scenarios:
-                formal = submit(self._formal, scenario, mdp, "none")
-                jobs[scenario] += [submit(self._paper, scenario, mdp, n) for n in PAPER_CONTROLLERS]
-                jobs[scenario] += [formal, submit(self._formal, scenario, mdp, "mh-hard")]
+                add(self._formal, scenario, "none", mdp)
+                for name in PAPER_CONTROLLERS:
+                    add(self._paper, scenario, name, mdp)
+                add(self._formal, scenario, "mh-hard", mdp)
         for scenario in self.plan.worlds:
-            jobs[scenario].append(submit(self._ablations, scenario))
+            add(self._ablations, scenario, "mh-hard")
         for name in (*REPAIR_NAMES, *RETRAINED):
             for scenario in self.plan.worlds:
-                jobs[scenario].append(submit(self._repair, scenario, name))
+                add(self._repair, scenario, name)
         return jobs
 
     def _train(self, single: bool) -> Learned:
@@ -128,14 +141,22 @@ class Experiment:
             return world
         return replace(world, settings=world.settings.model_copy(update={"reward_goal": 1.0}))
 
+    def _problem(self, scenario: str, name: str) -> Any:
+        """The controller's world, less the settings that only serve to draw its map."""
+        world = self._world(scenario, name)
+        return world.map, {k: v for k, v in world.settings if not k.endswith(("_density", "_seed"))}
+
     def _step(
         self, scenario: str, name: str, title: str, inputs: Any, compute: Callable[[], Any]
     ) -> Any:
         """A step whose result follows from the controller `name`, its world, and `inputs`."""
-        world = self._world(scenario, name)
-        # Settings that only draw the map are left out, since the map itself is there.
-        rules = {k: v for k, v in world.settings if not k.endswith(("_density", "map_seed"))}
-        common = [world.map, rules, self._learned(name).digest, self.plan.settings, self.plan.seed]
+        plan = self.plan
+        common = [
+            self._problem(scenario, name),
+            self._learned(name).digest,
+            plan.settings,
+            plan.seed,
+        ]
         return self.steps.run(f"{scenario}: {title}", [title, common, inputs], compute)
 
     def _draws(self, scenario: str, name: str, table: str = "first") -> Draws:
@@ -169,19 +190,19 @@ class Experiment:
         row = self._live(scenario, name, self.plan.side_episodes)
         return {"shields": [row | {"family": "repair"}]}
 
-    def _ablations(self, scenario: str) -> Tables:
-        if not self._memoryless("mh-hard"):
+    def _ablations(self, scenario: str, name: str) -> Tables:
+        if not self._memoryless(name):
             return {}
-        learned, world = self._learned("mh-hard"), self._world(scenario, "mh-hard")
+        learned, world = self._learned(name), self._world(scenario, name)
         learned = replace(learned, settings=self.plan.settings)
         episodes, seed = self.plan.side_episodes, self.protocol.seed
         rows = self._step(
-            scenario, "mh-hard", "replace each part of mh-hard", episodes,
+            scenario, name, f"replace each part of {name}", episodes,
             lambda: ablation_rows(learned, world, episodes=episodes, seed=seed),
         )  # fmt: skip
         return {"ablations": rows}
 
-    def _paper(self, scenario: str, mdp: CrackworldMDP, name: str) -> Tables:
+    def _paper(self, scenario: str, name: str, mdp: CrackworldMDP) -> Tables:
         """One of the paper's controllers: live, and frozen wherever it is memoryless."""
         live, protocol = self._live(scenario, name, self.plan.episodes), self.protocol
         live |= {"family": "learned"}
@@ -212,7 +233,7 @@ class Experiment:
         row = row | kept | beside | {"methods": methods, "intervals": intervals}
         return tables | {"shields": [row]}
 
-    def _formal(self, scenario: str, mdp: CrackworldMDP, agent: str) -> Tables:
+    def _formal(self, scenario: str, agent: str, mdp: CrackworldMDP) -> Tables:
         """Formal shields around the frozen planner, or behind the frozen hard shield."""
         if not self._memoryless(agent):
             return {}
@@ -239,40 +260,3 @@ class Experiment:
             return {"shields": rows}
         least = self._step(scenario, agent, "least risk", [], lambda: least_risk(mdp).start)
         return {"shields": rows, "least_risk": [{"least_risk": least}]}
-
-
-def solve_frozen(
-    mdp: CrackworldMDP,
-    name: str,
-    first: Draws,
-    second: Draws,
-    predictors: Mapping[str, Learned],
-    protocol: Protocol,
-) -> Tables:
-    """All that the report says of one frozen controller. The diagnosis is that of `mh-hard`."""
-    learned, diagnose, hard = predictors[name], name == "mh-hard", name.endswith("hard")
-    truth = GroundTruth(mdp, first, learned.horizons, protocol, all_lengths=diagnose)
-    worst, settled = worst_case_risk(mdp, first if hard else None)
-    methods = dict.fromkeys(MEASURES, "exact")
-    methods["worst_case_risk"] = "exact" if settled else "lower bound"
-    row = {"controller": name} | truth.measures() | truth.second_table(second.table)
-    row |= {"worst_case_risk": worst, "methods": methods} | (truth.disagreement() if hard else {})
-    tables: Tables = defaultdict(list, shields=[row])
-    for label, predictor in predictors.items():
-        scores, keys = truth.score(predictor), {"controller": label, "played_by": name}
-        tables["calibration"] += [keys | scored for scored in scores["rows"]]
-        tables["reliability"] += [keys | scored for scored in scores["reliability"]]
-        if label == "mh-hard":
-            tables["error_maps"] = [
-                dict(zip(("by_cell", "by_level"), scores["grids"], strict=True))
-            ]
-    if diagnose:
-        longest = truth.values[truth.horizons.index(max(truth.horizons))]
-        paths = counterexamples(
-            mdp, learned, first.mean("called_safe"), first.safe_scores(), longest
-        )
-        policy = mdp.policy_from_observations(first.mean("called_safe"))
-        unwarned = Flow(mdp, policy, mdp.world.settings.max_steps).outcomes if paths else {}
-        row["unwarned_risk"] = sum(unwarned.get(cause, 0.0) for cause in CAUSES)
-        tables |= {"counterexamples": paths, "hidden_damage": truth.hidden_damage()}
-    return tables

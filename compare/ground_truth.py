@@ -1,5 +1,6 @@
 """Exact values under a learned controller, and its predictor's scores against them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from compare.calibration import ROUNDING, cross_entropy, error_grids, reliability
-from compare.frozen import Draws
+from compare.counterexamples import CAUSES, counterexamples
+from compare.frozen import Draws, worst_case_risk
 from compare.posterior import Flow
 from compare.windows import CONFIDENCE, Windows, score_windows
 from crackworld import Controller, InputError, simulate, table_controller
@@ -23,7 +25,13 @@ from shields_learned import Learned
 
 WINDOW_LENGTHS = (1, 2, 4, 8, 16, 32)
 
+MEASURES = (
+    "success", "fail_battery", "fail_damage", "timeout", "fallback_rate", "hopeless_rate",
+    "allowed_ratio", "risk", "risk_within_steps", "worst_case_risk",
+)  # fmt: skip
+
 Row = dict[str, Any]
+Tables = dict[str, list[Row]]
 
 
 @dataclass(frozen=True)
@@ -154,6 +162,43 @@ class GroundTruth:
             for length, table in self.best.items()
             for horizon, exact, best in zip(self.horizons, self.exact, table, strict=True)
         ]
+
+
+def solve_frozen(
+    mdp: CrackworldMDP,
+    name: str,
+    first: Draws,
+    second: Draws,
+    predictors: Mapping[str, Learned],
+    protocol: Protocol,
+) -> Tables:
+    """All that the report says of one frozen controller. The diagnosis is that of `mh-hard`."""
+    learned, diagnose, hard = predictors[name], name == "mh-hard", name.endswith("hard")
+    truth = GroundTruth(mdp, first, learned.horizons, protocol, all_lengths=diagnose)
+    worst, settled = worst_case_risk(mdp, first if hard else None)
+    methods = dict.fromkeys(MEASURES, "exact")
+    methods["worst_case_risk"] = "exact" if settled else "lower bound"
+    row = {"controller": name} | truth.measures() | truth.second_table(second.table)
+    row |= {"worst_case_risk": worst, "methods": methods} | (truth.disagreement() if hard else {})
+    tables: Tables = defaultdict(list, shields=[row])
+    for label, predictor in predictors.items():
+        scores, keys = truth.score(predictor), {"controller": label, "played_by": name}
+        tables["calibration"] += [keys | scored for scored in scores["rows"]]
+        tables["reliability"] += [keys | scored for scored in scores["reliability"]]
+        if label == "mh-hard":
+            tables["error_maps"] = [
+                dict(zip(("by_cell", "by_level"), scores["grids"], strict=True))
+            ]
+    if diagnose:
+        longest = truth.values[truth.horizons.index(max(truth.horizons))]
+        paths = counterexamples(
+            mdp, learned, first.mean("called_safe"), first.safe_scores(), longest
+        )
+        policy = mdp.policy_from_observations(first.mean("called_safe"))
+        unwarned = Flow(mdp, policy, mdp.world.settings.max_steps).outcomes if paths else {}
+        row["unwarned_risk"] = sum(unwarned.get(cause, 0.0) for cause in CAUSES)
+        tables |= {"counterexamples": paths, "hidden_damage": truth.hidden_damage()}
+    return tables
 
 
 def bracketed_scores(

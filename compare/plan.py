@@ -12,6 +12,7 @@ from mdp_export import CrackworldMDP
 from mdp_export.storm_process import require_storm
 from shields_formal.exact import Engine, check_engine
 from shields_learned import Learned, LearnedSettings, check_device, load_learned, split_settings
+from shields_learned.learned import INTERFACE
 
 PRESETS = ("quick", "default", "paper")
 RISKS = (0.01, 0.05, 0.2)
@@ -23,7 +24,7 @@ QUICK_TRAINING = {"episodes_per_iteration": 100, "epochs": 4}
 QUICK_DOUBLED = ("step_drain", "slip_extra_drain", "delta_damage_mud", "rho_repair")
 """On the smaller map these double, so that failure stays about as near as the goal."""
 
-PREDICTOR_VIEW = ("width", "height", "allow_wait", "observe_tile", "history_length")
+PREDICTOR_VIEW = INTERFACE
 DECISION_KEYS = ("tau", "lambda_risk", "quantile")
 
 

@@ -5,34 +5,24 @@ from typing import Any
 
 from compare import calibration_figures as scores
 from compare import shield_figures as shields
-from compare.counterexamples import CAUSES, counterexample_picture
-from compare.experiment import PAPER_CONTROLLERS, RETRAINED, Tables
+from compare.counterexamples import counterexample_picture
+from compare.experiment import PAPER_CONTROLLERS, RETRAINED
 from compare.findings import Row, findings, gain_sentences, listed, select
-from compare.page import Block, Content, Details, Section, Table, estimate, shown
+from compare.ground_truth import Tables
+from compare.page import Block, Content, Details, Section, Table, shown
 from compare.plan import Plan
 from compare.progress import Progress
-from shields_formal.intervals import proportion_interval
+from compare.report_tables import (
+    BOTH,
+    KINDS,
+    SCENARIO,
+    SHIFTS,
+    disagreement_table,
+    frozen_table,
+    path_table,
+)
 
 OUTCOMES = ("success", "fail_battery", "fail_damage", "timeout")
-SCENARIO = {"scenario": "scenario"}
-SHIFTS = {
-    "shift_mud": "has another map, with more mud",
-    "latent_damage_stress": "has faster damage and drain, and fewer repairs",
-    "reward_thin": "pays less for the goal",
-}
-KINDS = {
-    "classical": "Allows only actions that keep the least risk.",
-    "delta": "Allows an action whose risk is within a factor of the least, step by step.",
-    "delta-plus": "Allows an action whose risk is within ν of the least, step by step.",
-    "optimistic": "Blocks only when the episode so far proves that the agent's risk exceeds ν.",
-    "pessimistic": "Allows only when the episode so far proves that the risk stays within ν.",
-    "online": "Grows from the classical shield between episodes, by the histories that it sees.",
-    "offline": "Grows from the classical shield beforehand, by sampled histories.",
-    "memoryless": "Grows from the classical shield beforehand, by states and not by histories.",
-    "budget": "Carries the remaining risk along the episode, and knows nothing of the agent.",
-    "tailored": "Spends ν where this agent would be blocked most, yet is safe for every agent.",
-}
-BOTH = SCENARIO | {"controller": "controller"}
 
 
 def report_content(plan: Plan, tables: Tables, progress: Progress) -> Content:
@@ -186,43 +176,19 @@ class _Writer:
             *gain_sentences(self.shown_rows("shields")),
             *table(self.first, headline),
             *(Details(f"Every shield and ν on {n}", table(n, rows)) for n in self.plan.worlds),
-            Details("Frozen tables against the live controllers", [self._frozen_table()]),
+            Details(
+                "Frozen tables against the live controllers",
+                [frozen_table(self.rows("shields", family="learned"))],
+            ),
         ]
         if compared := [r for r in self.shown_rows("shields") if "admitted_share" in r]:
             blocks.append(
-                Details("Where learned and formal shields disagree", [_differences(compared)])
+                Details("Where learned and formal shields disagree", [disagreement_table(compared)])
             )
         if any(row.get("curve") for row in headline):
             curves = shields.convergence_picture(self.groups(headline))
             blocks.append(Details("Convergence of the constructed shields", [curves]))
         return Section("Do the shields work?", blocks)
-
-    def _frozen_table(self) -> Table:
-        rows = []
-        for row in self.rows("shields", family="learned"):
-            if "live_success" in row:
-                wins, episodes = row["second_table_successes"], row["episodes"]
-                live = {k: estimate(row[k], *v) for k, v in row["intervals"].items() if k in row}
-                second = estimate(wins / episodes, *proportion_interval(wins, episodes))
-                rows.append(row | live | {"second": second})
-        columns = BOTH | {
-            "success": "success, frozen",
-            "live_success": "success, live",
-            "second": "success, second table",
-            "risk_within_steps": "failure, frozen",
-            "live_risk_within_steps": "failure, live",
-            "timeout": "timeout, frozen",
-            "live_timeout": "timeout, live",
-            "second_table_action_distance": "tables: actions differ",
-            "second_table_viability_rms": "tables: RMS viability gap",
-        }
-        caption = (
-            "Exact values hold for the frozen table. The live controller draws afresh at every "
-            "step, and is simulated (95% intervals). The last two columns compare the table with "
-            "a second one, drawn independently, on the held-out steps: the total variation "
-            "distance of their actions, and their exact viability at the longest horizon."
-        )
-        return Table(rows, columns, caption, "exact, simulated")
 
     def diagnosis(self) -> Section:
         title = "Why does the hard shield fail?"
@@ -257,7 +223,7 @@ class _Writer:
         paths = self.groups(self.rows("counterexamples"))
         if likeliest := {name: (self._map(r[0]), r[0]) for name, r in paths.items() if r}:
             blocks.append(counterexample_picture(likeliest, self.tau, self.horizon))
-            steps = [_path_table(row) for row in self.shown_rows("counterexamples")]
+            steps = [path_table(row) for row in self.shown_rows("counterexamples")]
             blocks.append(Details("The paths step by step, for each cause of failure", steps))
         if clean := [name for name, rows in paths.items() if not rows]:
             blocks.append(
@@ -301,26 +267,3 @@ class _Writer:
             note = "All three are scored on the same held-out episodes of the frozen mh-hard."
             blocks.append(Details("Errors of the repaired predictors", [note, table]))
         return Section("What repairs it?", blocks)
-
-
-def _differences(rows: Sequence[Row]) -> Table:
-    columns = BOTH | {
-        "admitted_share": "learned admits",
-        "learned_admits_formal_blocks": "learned admits, classical blocks",
-        "learned_blocks_formal_admits": "learned blocks, classical admits",
-        "learned_admits_threshold_blocks": "learned admits, threshold blocks",
-        "learned_blocks_threshold_admits": "learned blocks, threshold admits",
-    }
-    caption = (
-        "Shares of all actions, over the steps that the learned shield plays. The classical shield "
-        "blocks any rise in the least risk, however small. The threshold shield blocks an action "
-        "only if the least risk after it exceeds 1 − τ."
-    )
-    return Table(rows, columns, caption, "exact")
-
-
-def _path_table(path: Row) -> Details:
-    keys = ("x", "y", "battery", "damage", "action", "score", "predicted", "exact")
-    rows = [{"step": t} | {key: path[key][t] for key in keys} for t in range(path["steps"])]
-    title = f"{path['scenario']}: {CAUSES[path['cause']]}, probability {path['probability']:.1e}"
-    return Details(title, [Table(rows, {key: key for key in rows[0]}, basis="exact")])
