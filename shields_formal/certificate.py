@@ -38,6 +38,9 @@ def verify_certificate(mdp: MDP, certificate: Certificate, risk: float) -> float
 
     U must lie in [0, 1] and be 1 on bad states, every other state must have an action under which
     U does not rise, and the mean over the starts must be at most `risk`.
+
+    `ROUNDING` is forgiven at each step, so a cycle of the last stage that leaks less than that
+    goes unseen. A tailored shield's last stage is `least_risk`, which rules such cycles out.
     """
     values, weights = np.asarray(certificate.values, np.float64), np.array(certificate.weights)
     repeat, allowance = certificate.repeat, certificate.allowance
@@ -83,7 +86,7 @@ def _rises(t: Transitions, now: Floats, ahead: Floats, allowance: float, barred:
         for choice in range(t.state_ptr[state], t.state_ptr[state + 1]):
             change = 0.0
             for entry in range(t.row_ptr[choice], t.row_ptr[choice + 1]):
-                # Equal values get no slack, so a loop cannot hide a leak behind it.
+                # Equal values get no slack, so a self-loop cannot hide a leak behind it.
                 value = ahead[t.target[entry]]
                 if value != now[state]:
                     change += t.probability[entry] * (value * (1 - ROUNDING) - now[state])

@@ -30,4 +30,5 @@ def certified_shield(
 def tailored_certificate(rule: Rule) -> Certificate:
     branches, stages, _ = rule.tables.shape
     weights = (rule.first_branch, 1 - rule.first_branch)[:branches]
-    return Certificate(rule.tables, weights, rule.steps // (stages - 1), rule.threshold)
+    repeat = rule.steps // (stages - 1)
+    return Certificate(rule.tables, weights, repeat, rule.threshold, rule.vetoes)

@@ -41,6 +41,8 @@ Episode = tuple[ArrayLike, ArrayLike, ArrayLike]
 
 CURVE_POINTS = 7
 CURVE_STEPS = 50_000
+STEPS_AT_ONCE = 1_000_000
+"""A memoryless construction keeps a trace of the episodes that it runs together."""
 
 
 def tree_shield(mdp: MDP, kind: str, risk: float | None, steps: int = 0) -> Shield:
@@ -55,7 +57,7 @@ def stages(task: Task, budget: int, seed: int, spent: list[int]) -> Iterator[NDA
     for point in range(CURVE_POINTS):
         goal, turn = budget >> (CURVE_POINTS - 1 - point), 0
         while spent[0] < goal:
-            count = -((spent[0] - goal) // task.steps)
+            count = -(-min(goal - spent[0], STEPS_AT_ONCE) // task.steps)
             yield stream_keys(seed, f"construction {point} {turn}", count)
             turn += 1
         yield np.empty(0, np.uint64)  # a round is over

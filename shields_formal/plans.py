@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shields_formal.classical import TIE
+
 
 class Plan(NamedTuple):
     """What one backward pass found, from the start distribution."""
@@ -31,6 +33,7 @@ class Bound:
     def rate(self, risk: float) -> float:
         if not any(minimum for _, rate, minimum in self.points if rate < 0):
             return 0.0  # every start absorbs: with no queries, any rate would seem proven
+        risk *= 1 + TIE  # a high price magnifies the rounding of a risk
         slack = [(rate, minimum - price * risk) for price, rate, minimum in self.points]
         proven = [rate for rate, spare in slack if spare >= 0]
         for (low, spare), (high, short) in product(slack, repeat=2):
@@ -48,6 +51,7 @@ def best_mixture(plans: Sequence[Plan], target: float) -> tuple[float, float, tu
     for (i, low), (j, high) in product(enumerate(plans), repeat=2):
         if low.risk <= target and (i == j or high.risk > target):
             weight = 1.0 if i == j else (high.risk - target) / (high.risk - low.risk)
+            weight = min(weight + 1e-15, 1.0)  # rounding must not favour the riskier plan
             blocked, queries = weight * np.array(low[:2]) + (1 - weight) * np.array(high[:2])
             options.append((blocked / (queries or 1), weight, (i,) if weight == 1 else (i, j)))
     return min(options, key=lambda option: (round(option[0], 12), len(option[2])))

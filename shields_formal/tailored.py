@@ -53,16 +53,13 @@ def tailored_shield(mdp: MDP, risk: float, task: Task, seed: int = 0) -> Shield:
 
 def _optimise(planner: Planner, target: float) -> list[Plan]:
     """Column generation: the plans so far set λ and ρ, and a backward pass finds the next plan."""
-    from scipy.optimize import linprog
-
     plans = [planner.plan(np.inf, 0, planner.relaxed)._replace(risk=planner.least.start)]
     for _ in range(100):
-        scale = target or 1.0
-        rows = [(plan.queries, (target - plan.risk) / scale) for plan in plans]
-        limits = [(0, 1), (0, MAX_PRICE * scale)]
-        # The small cost of λ picks the lowest price among equals.
-        rate, price = linprog([-1, 1e-12], rows, [p.blocked for p in plans], bounds=limits).x
-        plans.append(planner.plan(price / scale, rate, planner.relaxed))
+        rate = best_mixture(plans, target)[0]
+        # The dual solution: the lowest price at which no plan beats that rate by taking more risk.
+        over = [plan for plan in plans if plan.risk > target]
+        prices = [(rate * plan.queries - plan.blocked) / (plan.risk - target) for plan in over]
+        plans.append(planner.plan(min(max([0.0, *prices]), MAX_PRICE), rate, planner.relaxed))
         repeated = any(plans[-1][:3] == plan[:3] for plan in plans[:-1])
         if repeated or planner.bound.rate(target) >= best_mixture(plans, target)[0] - 1e-6:
             break
