@@ -29,7 +29,7 @@ def measured(*arguments: str) -> tuple[float, float]:
             with suppress(psutil.NoSuchProcess):
                 tree = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(one.memory_info().rss for one in tree))
-            time.sleep(0.05)
+            time.sleep(0.2)
         if process.returncode:
             log.seek(0)
             raise RuntimeError(f"compare {' '.join(arguments)} failed:\n{log.read()}")

@@ -19,7 +19,7 @@ from crackworld.render import TILE_COLOURS
 
 PALETTE = (
     "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9",
-    "#7a4fb5", "#8c6d31", "#b5b521", "#17808c", "#a3214f", "#1f2f6b", "#e8503f",
+    "#7a4fb5", "#8c6d31", "#b5b521", "#e020c0", "#a3214f", "#1f2f6b", "#e8503f",
 )  # fmt: skip
 NAMED = ("classical", "mh-soft", "tailored", "sh30-hard", "mh-hard", "offline", "budget", "delta",
          "delta-plus", "memoryless", "online", "optimistic", "pessimistic")  # fmt: skip

@@ -25,7 +25,7 @@ HEADERS = {
     "worst_case_risk": "worst-case risk",
     "fallback_rate": "fallback",
     "allowed_ratio": "allowed ratio",
-    "bound": "best possible ratio",
+    "bound": "bound on the ratio",
 }
 MARKERS = {"safe": "o", "permissive": "s", "none": "^"}
 LINEAR_BELOW = 1e-3
@@ -92,7 +92,8 @@ def tradeoff_picture(groups: Groups) -> Picture:
             "to the left is better. Discs are safe for every agent, squares are permissive, "
             "triangles have no guarantee, and stars are learned. Hollow marks are simulated, and "
             "show failures within the episode; the tables have their intervals. No shield that "
-            "keeps the risk within ν, and is classical after a failure, can pass the dashed line. "
+            "keeps the risk within ν, replaces a blocked action as the formal ones do, and is "
+            "classical after a failure can pass the dashed line. "
             f"Risk is on a log scale above {LINEAR_BELOW}."
         )
         return picture(figure, caption, "exact, bound, simulated")
@@ -130,6 +131,8 @@ def convergence_picture(groups: Groups) -> Picture:
             pair[0].set_title(title)
             pair[0].ticklabel_format(axis="y", useOffset=False)
             pair[1].set(xlabel="construction steps", xscale="log")
+            pair[1].xaxis.set_major_formatter("{x:,.0f}")
+            pair[1].minorticks_off()
         axes[0, 0].set_ylabel("allowed ratio")
         axes[1, 0].set_ylabel("worst-case risk")
         legend(figure)
