@@ -83,8 +83,8 @@ def shield_table(
     **building: Any,
 ) -> Iterator[dict[str, Any]]:
     """Every kind for every agent and ν. `task` names the benchmark that the model is, if any."""
-    for risk in risks:
-        room_above_least(mdp, risk)
+    for bound in risks:
+        room_above_least(mdp, bound)
     shared: dict[str, Any] = {"proposals": proposals, "engine": engine, "seed": seed}
     as_published = (steps, proposals) == (SLIDE_STEPS, "distribution")
     for name, agent in agents.items():

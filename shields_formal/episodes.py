@@ -12,7 +12,7 @@ from numba.experimental import structref
 from numpy.typing import ArrayLike
 
 from crackworld import InputError
-from crackworld.jit import compiled, kernel
+from crackworld.jit import compiled, in_parallel, kernel
 from crackworld.rng import bits
 from mdp_export.mdp import Floats, Ints, Mask
 from shields_formal import rule as rules
@@ -95,14 +95,14 @@ class Batch:
             raise InputError("Proposals are rows of probabilities, all of one length.") from None
         if played.shape != (shape := (len(episodes), self.shield.mdp.n_actions)):
             raise InputError(f"Proposals need the shape {shape}, got {played.shape}.")
-        status = _query(self._rule, self.memory, episodes, played)
+        status = self._spread(_query, episodes, played)
         self._raise_first(status, episodes)
         return played, status != PASSED
 
     def choose(self, actions: ArrayLike, rows: ArrayLike | None = None) -> Ints:
         """The actions to execute for these drawn ones. A blocked action is always replaced."""
         episodes, drawn = self._rows(rows, actions)
-        executed = _choose(self._rule, self.memory, episodes, drawn)
+        executed = self._spread(_choose, episodes, drawn)
         self._raise_first(executed, episodes, drawn)
         return executed
 
@@ -113,7 +113,8 @@ class Batch:
     def advance(self, actions: ArrayLike, states: ArrayLike, rows: ArrayLike | None = None) -> None:
         """Record the executed actions and the states they led to. On an error, none is."""
         arrays = self._rows(rows, actions, states)
-        self._raise_first(_advance(self._rule, self.memory, *arrays), *arrays)
+        self._raise_first(self._spread(_advance, *arrays, commit=False), *arrays)
+        self._spread(_advance, *arrays, commit=True)
 
     def end(self, rows: ArrayLike | None = None) -> None:
         """End episodes. An online shield learns from them, for episodes that start later."""
@@ -124,6 +125,17 @@ class Batch:
             tree = with_room(shield.rule.tree, 2 * int(steps.sum()))
             shield.rule = shield.rule._replace(tree=tree)
             _learn(shield.rule, self.memory, episodes)
+
+    def _spread(self, work: Callable[..., Ints], *arrays: Any, **options: bool) -> Ints:
+        """Call a kernel on slices of the episodes, in threads."""
+        status = np.empty(len(arrays[0]), np.int64)
+
+        def part(first: int, last: int) -> None:
+            slices = (array[first:last] for array in arrays)
+            status[first:last] = work(self._rule, self.memory, *slices, **options)
+
+        in_parallel(part, len(status), grain=2000)
+        return status
 
     def _raise_first(self, status: Ints, episodes: Ints, *columns: Ints) -> None:
         if status.min(initial=0) < 0:
@@ -248,13 +260,15 @@ def _masks(rule: Rule, memory: Memory, rows: Ints) -> Mask:
 
 
 @kernel
-def _advance(rule: Rule, memory: Memory, rows: Ints, actions: Ints, states: Ints) -> Ints:
-    status = np.empty(len(rows), np.int64)
+def _advance(
+    rule: Rule, memory: Memory, rows: Ints, actions: Ints, states: Ints, commit: bool
+) -> Ints:
+    status = np.zeros(len(rows), np.int64)
     for i, e in enumerate(rows):
-        status[i] = step_problem(rule, memory, e, actions[i], states[i])
-    if not status.any():
-        for i, e in enumerate(rows):
+        if commit:
             advance(rule, memory, e, actions[i], states[i])
+        else:
+            status[i] = step_problem(rule, memory, e, actions[i], states[i])
     return status
 
 

@@ -58,7 +58,7 @@ class Evaluation:
     curve: list[dict[str, float]] = field(default_factory=list)
     """For an online shield, its worst-case risk and allowed ratio as it learns."""
 
-    def record(self, method: Method, **measures: float) -> None:
+    def record(self, method: Method, **measures: Any) -> None:
         for name, value in measures.items():
             setattr(self, name, float(value if name == "expected_return" else np.clip(value, 0, 1)))
             self.methods[name] = method
@@ -209,10 +209,8 @@ def _check_worst_case(
         return _risk(shield, build_product(rule, task, any_agent=True), engine, result)
 
     # Single actions give a far smaller model, which often settles the matter.
-    mixes = not drawn and rule.tag in (rules.DELTA_PLUS, rules.TAILORED)
-    worst = check(drawn=True) if rule.tag != rules.TAILORED or drawn else 0.0
-    if mixes and worst < 1:
-        worst = check(drawn=False)
+    certain = not drawn and rule.tag == rules.DELTA_PLUS and check(drawn=True) == 1
+    worst = 1.0 if certain else check(drawn)
     result.record("exact", worst_case_risk=worst)
     result.certified_by = engine
     promised = shield.risk or 0.0

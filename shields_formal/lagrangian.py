@@ -41,7 +41,9 @@ class Planner:
         self.mdp, self.task, self.sweeps, self.least = mdp, task, Sweeps(mdp), least_risk(mdp)
         self.relaxed = EACH if task.drawn else WHOLE
         # Any shield is asked at least once, unless the episode is over, and at most `steps` times.
-        self.bound = Bound([(0, -1, mdp.from_start(1.0 - mdp.absorbing)), (0, 1, -task.steps)])
+        self.bound = Bound(
+            [(0, -1, mdp.from_start(np.where(mdp.absorbing, 0.0, 1.0))), (0, 1, -task.steps)]
+        )
         # After a bad state the classical shield rules: its counts there, by the steps left.
         self._pinned = np.flatnonzero(mdp.absorbing)
         self._after = np.zeros((task.steps + 1, 3, len(self._pinned)))

@@ -79,7 +79,7 @@ def _sift(
     worst: float,
 ) -> tuple[list[Candidate], float]:
     """Accept or reject `fresh` in order. `rule` lists them all, after those already `listed`."""
-    pool = build_product(rule, task._replace(drawn=True), any_agent=True)
+    pool = build_product(rule, task._replace(drawn=False), any_agent=True)
     t, bad = pool.transitions, rule.bad[pool.states]
     # A state's listed choices are its last rows. Those in states beyond reach get -1.
     owners = np.array([state for state, _ in listed + fresh])
@@ -150,6 +150,6 @@ def _surely_exceeds(
 
 def memoryless_certificate(mdp: MDP, rule: Rule) -> Certificate:
     """The worst-case risk under the list, from every state."""
-    task = task_of(mdp, np.empty((0, mdp.n_actions)), True, 1)
+    task = task_of(mdp, np.empty((0, mdp.n_actions)), False, 1)
     every = build_product(rule, task, any_agent=True, roots=np.arange(mdp.n_states))
     return Certificate(reach_bounds(every.transitions, mdp.bad, "max", TIE)[1][None, None])

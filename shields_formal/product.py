@@ -58,7 +58,7 @@ class _Work(NamedTuple):
     number: NDArray[np.int32]  # [key]; -1 until found
     found: NDArray[np.int32]  # keys, in the order found
     row: NDArray[np.int32]  # the keys of the row being made
-    count: Ints  # of found keys, choices, entries, and entries in the row being made
+    tally: Ints  # of found keys, choices, entries, and entries in the row being made
 
 
 FOUND, CHOICES, ENTRIES, IN_ROW = range(4)
@@ -76,7 +76,9 @@ def build_product(rule: Rule, task: Task, *, any_agent: bool, roots: Ints | None
         np.zeros(4, np.int64),
     )  # fmt: skip
     memory = new_memory(1, actions)
-    memory.episodes["version"] = 0 if any_agent else len(choices)  # `_corners` lists them itself
+    memory.episodes["version"] = (
+        0 if any_agent and not task.drawn else len(choices)
+    )  # see `_corners`
     weights = np.outer([rule.first_branch, 1 - rule.first_branch], task.start_weights).ravel()
     origins = np.tile(task.starts, 2)[weights > 0]
     branches = np.repeat([0, 1], len(task.starts))[weights > 0]
@@ -91,8 +93,8 @@ def build_product(rule: Rule, task: Task, *, any_agent: bool, roots: Ints | None
             np.zeros(choices + 1, np.int64), np.empty(entries, np.int32), np.empty(entries),
         )  # fmt: skip
         facts, done = np.zeros((3, size)), 0
-        while done < work.count[FOUND]:
-            last = int(min(work.count[FOUND], done + STATES_PER_CALL))
+        while done < work.tally[FOUND]:
+            last = int(min(work.tally[FOUND], done + STATES_PER_CALL))
             if size == 0:
                 work.found[done:last].sort()  # for locality
             _expand(rule, task, memory, work, any_agent, done, last, out, facts)
@@ -100,11 +102,11 @@ def build_product(rule: Rule, task: Task, *, any_agent: bool, roots: Ints | None
         return out, facts
 
     expand(0, 0, 0)
-    size, n_choices, entries, _ = map(int, work.count)
+    size, n_choices, entries, _ = map(int, work.tally)
     require_memory(12 * entries + 40 * n_choices, f"A shielded model of {entries:,} transitions")
     work.found[:size].sort()
     work.number[work.found[:size]] = np.arange(size)
-    work.count[CHOICES:] = 0
+    work.tally[CHOICES:] = 0
     transitions, (states, blocked, reward) = expand(size, n_choices, entries)
     starts = work.number[start_keys].astype(np.int64)
     return Product(
@@ -123,8 +125,8 @@ def _key(rule: Rule, work: _Work, node: int, state: int) -> int:
 @inner
 def _find(work: _Work, key: int) -> None:
     if work.number[key] < 0:
-        work.number[key], work.found[work.count[FOUND]] = 0, key
-        work.count[FOUND] += 1
+        work.number[key], work.found[work.tally[FOUND]] = 0, key
+        work.tally[FOUND] += 1
 
 
 @kernel
@@ -152,27 +154,27 @@ def _add_played(rule: Rule, task: Task, memory: Memory, work: _Work, share: floa
                     node = next_node(rule, node, now["step"], now["choice"], action, successor)
                 key = _key(rule, work, node, successor)
                 if work.mass[key] == 0 and flow > 0:
-                    work.row[work.count[IN_ROW]] = key
-                    work.count[IN_ROW] += 1
+                    work.row[work.tally[IN_ROW]] = key
+                    work.tally[IN_ROW] += 1
                 work.mass[key] += flow
     return reward
 
 
 @kernel
 def _end_row(work: _Work, out: Transitions) -> None:
-    size, writing = work.count[IN_ROW], len(out.target) > 0
+    size, writing = work.tally[IN_ROW], len(out.target) > 0
     if writing:
         sort_row(work.row, 0, size)
-        out.row_ptr[work.count[CHOICES] + 1] = work.count[ENTRIES] + size
+        out.row_ptr[work.tally[CHOICES] + 1] = work.tally[ENTRIES] + size
     for i in range(size):
-        key, entry = work.row[i], work.count[ENTRIES] + i
+        key, entry = work.row[i], work.tally[ENTRIES] + i
         if writing:
             out.target[entry], out.probability[entry] = work.number[key], work.mass[key]
         _find(work, key)
         work.mass[key] = 0.0
-    work.count[CHOICES] += 1
-    work.count[ENTRIES] += size
-    work.count[IN_ROW] = 0
+    work.tally[CHOICES] += 1
+    work.tally[ENTRIES] += size
+    work.tally[IN_ROW] = 0
 
 
 @kernel
@@ -200,7 +202,7 @@ def _expand(
         state, now["room"], blocked, reward = now["state"], rule.threshold, 0.0, 0.0
         price(rule, memory, 0)
         if any_agent and (rule.bad[state] or task.absorbing[state]):
-            work.mass[key], work.row[0], work.count[IN_ROW] = 1.0, key, 1
+            work.mass[key], work.row[0], work.tally[IN_ROW] = 1.0, key, 1
             _end_row(work, out)
         elif any_agent:
             _corners(rule, task, memory, work, out)
@@ -216,21 +218,23 @@ def _expand(
                     reward += _add_played(rule, task, memory, work, share)
             _end_row(work, out)
         if facts.size:
-            for choice in range(out.state_ptr[index], work.count[CHOICES]):
+            for choice in range(out.state_ptr[index], work.tally[CHOICES]):
                 out.action[choice] = choice - out.state_ptr[index]
-            out.state_ptr[index + 1] = work.count[CHOICES]
+            out.state_ptr[index + 1] = work.tally[CHOICES]
             facts[0, index], facts[1, index], facts[2, index] = state, blocked, reward
 
 
 @kernel
 def _corners(rule: Rule, task: Task, memory: Memory, work: _Work, out: Transitions) -> None:
-    """A row for each single action that passes, each corner of the limit and each listed choice."""
+    """A row for each single action and, unless drawn, for each corner and each listed choice."""
     now, rows = memory.episodes[0], memory.rows[0]
-    cost, limit, fallback_due = rows[COST], now["limit"], rule.tag == TAILORED
+    listing = rule.tag == LISTED or (rule.tag == TREE and now["node"] != OFF_TREE)
+    # Only under a certificate or on a tree can the fallback be more than a mix of what passes.
+    fallback_due = rule.tag == TAILORED or (listing and rule.tag == TREE)
+    cost, limit = rows[COST], now["limit"]
     for action in range(len(cost)):
         if rows[GAP, action] == np.inf:
             continue
-        # Only under a certificate can the fallback be more than a mixture of actions that pass.
         blocked = decide_action(rule, memory, 0, action) == BLOCKED
         if not blocked or fallback_due:
             fallback_due &= not blocked or rows[GAP, action] == 0  # risky ones share a fallback
@@ -243,7 +247,7 @@ def _corners(rule: Rule, task: Task, memory: Memory, work: _Work, out: Transitio
                 rows[PLAYED, other] = 1 - rows[PLAYED, action]
                 _add_played(rule, task, memory, work, 1.0)
                 _end_row(work, out)
-    if rule.tag == LISTED or (rule.tag == TREE and now["node"] != OFF_TREE):
+    if listing and not task.drawn:
         node = now["node"] if rule.tag == TREE else now["state"] + 1
         at = np.searchsorted(work.listed_node, node)
         while at < len(work.listed_node) and work.listed_node[at] == node:

@@ -54,7 +54,7 @@ def stationary_shield(planner: Planner, risk: float, target: float, seed: int) -
         if (share := allowed_share(trial(draft))) > reached:
             best, reached = draft, share
     values, vetoes, weight, allowance = best
-    stages, barred = (np.array(part, order="C")[:, None] for part in (values, vetoes))
+    stages, barred = np.array(values)[:, None], np.array(vetoes, order="C")[:, None]
     return certified_shield(mdp, risk, task.steps, stages, barred, weight, allowance)
 
 
@@ -77,7 +77,7 @@ def _own_risk(planner: Planner, target: float, rate: float, trial: Trial) -> Ite
 
     def attempt(price: float) -> float:
         vetoes = planner.first_vetoes(price, rate, min(task.steps, LOOK_AHEAD))
-        played = np.where(vetoes.any(axis=0)[:, None], agent * least.safe, agent)
+        played = np.where(vetoes.T.any(axis=1, keepdims=True), agent * least.safe, agent)
         played += least.safe * ~played.any(axis=1, keepdims=True)
         played /= played.sum(axis=1, keepdims=True)
         chain = induced_chain(mdp.transitions, played, np.arange(mdp.n_states), mdp.bad)

@@ -125,7 +125,7 @@ def command(
     with Progress() as progress:
         if not (kind or load):
             risks = tables.default_risks(mdp, benchmark) if risk is None else [risk]
-            rows = []
+            rows: list[dict[str, Any]] = []
             for name, policy in agents.items():
                 with progress.step(f"every kind for the {name} agent"):
                     rows += tables.shield_table(
