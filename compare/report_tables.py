@@ -35,7 +35,7 @@ def frozen_table(learned: Sequence[Row]) -> Table:
             wins, episodes = row["second_table_successes"], row["episodes"]
             live = {k: estimate(row[k], *v) for k, v in row["intervals"].items() if k in row}
             second = estimate(wins / episodes, *proportion_interval(wins, episodes))
-            rows.append(row | live | {"second": second})
+            rows.append(dict(row) | live | {"second": second})
     columns = BOTH | {
         "success": "success, frozen",
         "live_success": "success, live",
