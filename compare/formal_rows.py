@@ -83,7 +83,7 @@ def run_formal(
         shield = make_shield(
             mdp, job.kind, job.risk, agent=agent if job.kind in AGENT_KINDS else None,
             steps=steps, proposals="action", budget=CONSTRUCTION_STEPS, candidates=CANDIDATES,
-            seed=seed, engine=engine,
+            stationary=True, seed=seed, engine=engine,
         )  # fmt: skip
         exact = job.kind == "classical"
         result = evaluate(
@@ -118,12 +118,17 @@ def _row(shield: Shield, result: Evaluation) -> dict[str, Any]:
         row[column], methods[column] = result.outcomes[label], result.methods["outcomes"]
         if (key := f"outcomes.{label}") in result.intervals:
             intervals[column] = result.intervals[key]
-    budget = shield.details.get("budget")
+    budget, curve = shield.details.get("budget"), shield.details.get("curve") or result.curve
+    learning = (
+        f"Measured over the {curve[-1]['steps']:,} steps in which it learned."
+        if shield.learns
+        else None
+    )
     return row | {
         "methods": methods,
         "intervals": intervals,
         "certified_by": result.certified_by,
         "engine_difference": result.engine_difference,
-        "note": budget and f"Built in {budget}.",
-        "curve": shield.details.get("curve") or result.curve,
+        "note": f"Built in {budget}." if budget else learning,
+        "curve": curve,
     }

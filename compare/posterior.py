@@ -11,7 +11,7 @@ from crackworld.rules import WAIT, Rules
 from mdp_export import CrackworldMDP
 from mdp_export.lattice import ENDINGS, Lattice
 from mdp_export.mdp import Floats, Ints, Mask
-from shields_formal.step import _arrive, inner
+from shields_formal.step import arrive, inner
 from shields_formal.sweeps import Sweeps
 
 FURTHER_STEPS, WORTH_FOLLOWING = 200, 3e-5
@@ -122,7 +122,7 @@ def _advance(lattice: Lattice, shares: Floats, mass: Floats, visits: Floats, out
     touched = np.zeros((2, lattice.places + 1), np.bool_)
     for level in range(lattice.battery_max):
         _depart(lattice, level * lattice.places, shares, mass, visits, room, arrivals, touched)
-        _arrive(lattice, lattice.battery_max - level, arrivals, touched, out)
+        arrive(lattice, lattice.battery_max - level, arrivals, touched, out)
     out[-3:] += mass[-3:]
     mass[-3:] = 0.0
 

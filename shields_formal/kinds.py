@@ -51,6 +51,7 @@ def make_shield(
     proposals: Proposals = "distribution",
     budget: int | None = None,
     candidates: int | None = None,
+    stationary: bool = False,
     seed: int = 0,
     engine: Engine = "storm",
 ) -> Shield:
@@ -59,7 +60,8 @@ def make_shield(
     The kinds in `AGENT_KINDS` need a memoryless `agent` or a `log` of episodes, the episode's
     `steps`, and whether the agent `proposals` are whole distributions or drawn actions. A
     construction runs for `budget` steps, and a memoryless one tries at most `candidates`
-    proposals; `engine` certifies the memoryless shield.
+    proposals; `engine` certifies the memoryless shield. `stationary` gives a tailored shield the
+    form that large models get anyway, which is quicker to build.
 
     >>> from mdp_export import load_task
     >>> shield = make_shield(load_task("corridor"), "classical")
@@ -85,7 +87,7 @@ def make_shield(
     table = policy_from_log(mdp, log or ()) if agent is None else policy_table(mdp, agent)
     task, budget = task_of(mdp, table, drawn, steps), budget or CONSTRUCTION_STEPS
     if kind == "tailored":
-        return tailored_shield(mdp, risk, task, seed)
+        return tailored_shield(mdp, risk, task, seed, stationary)
     if kind == "offline":
         return offline_from_agent(mdp, risk, task, budget, seed)
     candidates = candidates or max(CANDIDATE_WORK // mdp.n_states, 16)

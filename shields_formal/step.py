@@ -163,7 +163,7 @@ def push(form: Form, mass: Floats, weights: Floats, out: Floats) -> None:
     touched, slipping = np.zeros((2, lattice.places + 1), np.bool_), np.empty(lattice.damage_max)
     for block in range(form.n_blocks - 1):
         _depart(lattice, mass, weights, block * form.block_size, arrivals, touched, slipping)
-        _arrive(lattice, lattice.battery_max - block, arrivals, touched, out)
+        arrive(lattice, lattice.battery_max - block, arrivals, touched, out)
     for state in range(form.n_states - 3, form.n_states):
         out[state] += mass[state] * weights[:, state].sum()
 
@@ -207,9 +207,10 @@ def _depart(
 
 
 @inner
-def _arrive(
+def arrive(
     lattice: Lattice, battery: int, arrivals: Floats, touched: np.ndarray, out: Floats
 ) -> None:
+    """Add to `out` the mass that has entered each place from one battery level, and clear it."""
     width = lattice.damage_max
     for slipped in range(2):
         for place in range(lattice.places + 1):

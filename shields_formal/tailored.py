@@ -23,13 +23,13 @@ TABLE_ENTRIES = 10_000_000
 MAX_PRICE = 1e9
 
 
-def tailored_shield(mdp: MDP, risk: float, task: Task, seed: int = 0) -> Shield:
+def tailored_shield(mdp: MDP, risk: float, task: Task, seed: int, stationary: bool) -> Shield:
     """Build the shield for the task's agent. With tables, `details["bound"]` comes with it."""
     room_above_least(mdp, risk)
     # The margin covers the slack of each step, and the precision of whoever checks the result.
     target = max(risk * (1 - 1e-7 - 2 * CERTIFICATE_SLACK * task.steps), least_risk(mdp).start)
     planner = Planner(mdp, task)
-    if mdp.n_states * task.steps > TABLE_ENTRIES:
+    if stationary or mdp.n_states * task.steps > TABLE_ENTRIES:
         return stationary_shield(planner, risk, target, seed)
     plans = _optimise(planner, target)
     if task.drawn:
@@ -74,24 +74,25 @@ def allowed_ratio_bound(
     *,
     proposals: Proposals = "distribution",
     guide: Shield | None = None,
-    passes: int = 8,
+    passes: int | None = None,
 ) -> float:
     """An upper bound on this agent's allowed ratio under any shield that keeps it within `risk`.
 
     It covers shields that pass classically safe proposals, otherwise pass or play the classical
     fallback, and are classical after a bad state. Up to `TABLE_ENTRIES` it is the least such
-    bound. Above, it comes from about `passes` backward passes, which start from what a good
-    shield, the `guide`, reaches: more passes give a tighter bound, and any number a true one.
+    bound. Above, or given `passes`, it comes from about that many backward passes (eight by
+    default), which start from what a good shield, the `guide`, reaches. More passes give a
+    tighter bound, and any number a true one.
     """
     room_above_least(mdp, risk)
     check_steps(steps, "steps", least=1)
     task = task_of(mdp, policy_table(mdp, agent), check_proposals(proposals), steps)
     planner = Planner(mdp, task)
-    if mdp.n_states * steps <= TABLE_ENTRIES:
+    if passes is None and mdp.n_states * steps <= TABLE_ENTRIES:
         _optimise(planner, max(risk, planner.least.start))
         return planner.bound.allowed_ratio(risk)
 
-    keys = stream_keys(0, "bound", 1000)
+    keys, passes = stream_keys(0, "bound", 1000), passes or 8
     shielded = play(guide.rule if guide else base_rule(mdp, CLASSICAL), task, keys)[1]
     excess = play(base_rule(mdp, NONE), task, keys)[1]["bad"].mean() - risk
     # Blocks fall to none as the risk rises to the unshielded one, and fall fastest at first.

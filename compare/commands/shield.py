@@ -154,7 +154,7 @@ def command(
                 with progress.step("bounding the allowed ratio"):
                     row["allowed_ratio_bound"] = allowed_ratio_bound(
                         mdp, policy, shield.risk or 0, steps, proposals=shared["proposals"],
-                        guide=shield, passes=5,
+                        guide=shield,
                     )  # fmt: skip
     if as_json:
         print_json({"task": task} | (row if kind or load else {"rows": rows}))
