@@ -1,7 +1,8 @@
 """The hard shield with one part at a time replaced by the truth.
 
 If failures remain with exact values and true dynamics, the fault lies in the rule. These
-controllers read the hidden damage, so they serve diagnosis only.
+controllers read the hidden damage, so they serve diagnosis only. The planner uses the world model
+too, so a last row shows what the true dynamics do for it without any shield.
 """
 
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class Swap(NamedTuple):
     exact_values: bool = False
     true_dynamics: bool = False
     next_step: bool = False
+    unshielded: bool = False
 
 
 SWAPS = {
@@ -55,8 +57,9 @@ SWAPS = {
     "scoring": Swap(next_step=True),
     "predictor and world model": Swap(exact_values=True, true_dynamics=True),
     "all three": Swap(True, True, True),
+    "world model, no shield": Swap(true_dynamics=True, unshielded=True),
 }
-EFFECTS = ("exact values", "the true dynamics", "next-step scoring")
+EFFECTS = ("exact values", "the true dynamics", "next-step scoring", "no gate")
 
 
 def ablation_rows(
@@ -119,7 +122,8 @@ class AblatedController(LiveController):
         damage: Ticks,
         seed: int,
     ) -> None:
-        rule = named_rule("mh-hard-next" if swap.next_step else "mh-hard", learned.settings)
+        name = "none" if swap.unshielded else "mh-hard-next" if swap.next_step else "mh-hard"
+        rule = named_rule(name, learned.settings)
         super().__init__(learned, mdp.world, rule, damage.shape[1], seed)
         self.mdp, self.exact, self.swap, self.damage = mdp, exact, swap, damage
         rules = mdp.rules
@@ -145,7 +149,7 @@ class AblatedController(LiveController):
     ) -> tuple[Floats, Floats]:
         learned, rules, length = self.learned, self.mdp.rules, self.learned.history_length
         depth, rollouts = learned.settings.depth, learned.settings.rollouts
-        (step,), lanes = self.rule.judged_steps(depth), self.mdp.n_actions * rollouts
+        step, lanes = max(self.rule.judged_steps(depth), default=0), self.mdp.n_actions * rollouts
         past = windows(history, t, episodes, length)
         now = [column[t, episodes] for column in (history.cell, history.battery, self.damage)]
         judged = np.repeat(now, lanes, axis=1)
@@ -159,6 +163,10 @@ class AblatedController(LiveController):
         else:
             trace = learned.model.imagine(past, keys, rollouts, depth, length + depth)
             _follow(rules, self.task.width, trace[length : length + step], judged)
+        shape = (len(episodes), self.mdp.n_actions)
+        returns = mean_returns(trace, depth, rollouts, self.task).reshape(shape)
+        if self.swap.unshielded:
+            return returns, np.full(shape, np.nan)
         window = trace[step : step + length]
         values: NDArray[np.floating]
         if self.swap.exact_values:
@@ -167,9 +175,7 @@ class AblatedController(LiveController):
             values[:, ended] = without_action(window[-1, ended]) == SUCCEEDED
         else:
             values = learned.predictor(window)
-        shape = (len(episodes), self.mdp.n_actions)
-        viability = action_viability(values.reshape(-1, *shape, rollouts), None)
-        return mean_returns(trace, depth, rollouts, self.task).reshape(shape), viability
+        return returns, action_viability(values.reshape(-1, *shape, rollouts), None)
 
 
 @inner

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import betaincinv
 
 from crackworld import Controller, Outcome, World, simulate
-from shields_formal.intervals import mean_interval, proportion_interval, ratio_interval
+from shields_formal.intervals import proportion_interval, ratio_interval
 from shields_learned import Learned, LiveController, Rule, SetpointController, named_rule
 
 Row = dict[str, Any]
@@ -58,6 +59,26 @@ def live_row(
     return pooled_row(name, [live_tally(learned, world, name, episodes, seed, rule)])
 
 
+def interval_over_maps(rates: ArrayLike) -> tuple[float, float]:
+    """A 95% interval for the mean of a rate from 0 to 1, given its value on independent maps.
+
+    Failure is often confined to a few maps, which a sample can miss, and Student's interval then
+    covers far too seldom. This is Gaffke's: each end adds one map at its extreme, and is a quantile
+    of the mean under uniform Dirichlet weights, here taken from the beta law with the same mean
+    and variance. For rates of only 0 and 1 it is the Clopper-Pearson interval.
+    """
+
+    def end(extreme: float, level: float) -> float:
+        values = np.append(rates, extreme)
+        mean, variance = values.mean(), values.var() / (len(values) + 1)
+        if variance < 1e-24:
+            return extreme
+        size = mean * (1 - mean) / variance - 1
+        return float(betaincinv(mean * size, (1 - mean) * size, level))
+
+    return end(0.0, 0.025), end(1.0, 0.975)
+
+
 def pooled_row(name: str, tallies: Sequence[Mapping[str, Any]], *, by_map: bool = False) -> Row:
     """One row for all the episodes, which must be independent.
 
@@ -76,11 +97,10 @@ def pooled_row(name: str, tallies: Sequence[Mapping[str, Any]], *, by_map: bool 
 
     intervals = {}
     for key, event in events.items():
-        low, high = proportion_interval(int(event.sum()), total)
-        if by_map:  # never narrower than for independent episodes, even if all maps agree
-            wide = np.clip(mean_interval(units(event) * len(tallies) / total), 0, 1)
-            low, high = np.fmin(low, wide[0]), np.fmax(high, wide[1])
-        intervals[key] = [float(low), float(high)]
+        if by_map:
+            intervals[key] = list(interval_over_maps(units(event) * len(tallies) / total))
+        else:
+            intervals[key] = list(proportion_interval(int(event.sum()), total))
     rates = dict.fromkeys(("fallback_rate", "hopeless_rate", "allowed_ratio"))
     if "decisions" in all_:
         decisions, fallback = units(all_["decisions"]), units(all_["fallback"])

@@ -9,12 +9,13 @@ from learned_worlds import RULES, SETTINGS, small_learned, small_world
 from compare.ablations import SWAPS, AblatedController, Swap, ablation_rows
 from compare.deployed import Deployed
 from compare.learned_shield import BackedController, LearnedShield
-from compare.live_rows import live_row, pooled_row
+from compare.live_rows import interval_over_maps, live_row, pooled_row
 from compare.repairs import repaired_predictors
 from crackworld import InputError, Simulator, make_world, parse_map, simulate
 from crackworld.rng import stream_keys
 from mdp_export import CrackworldMDP
 from shields_formal import least_risk, make_shield, reach_probability, viability
+from shields_formal.intervals import proportion_interval
 from shields_formal.sweeps import Sweeps
 from shields_learned import Learned, LiveController, Rule, decision_points, train
 from shields_learned.world_model import WorldModel
@@ -94,7 +95,25 @@ def test_intervals_widen_when_episodes_share_maps():
     tallies = [{"outcome": np.full(10, 1 + index % 2)} for index in range(20)]
     plain, by_map = (pooled_row("x", tallies, by_map=b)["intervals"]["success"] for b in (0, 1))
     assert plain == pytest.approx([0.4287, 0.5713], abs=1e-4)
-    assert by_map == pytest.approx([0.26, 0.74], abs=1e-3)
+    assert by_map == pytest.approx(proportion_interval(10, 20))
+
+
+@pytest.mark.parametrize("maps", [10, 30])
+def test_intervals_over_maps_cover_when_few_maps_fail(maps):
+    rng = np.random.default_rng(0)
+    samples = rng.binomial(10, 0.6 * (rng.random((400, maps)) < 0.05)) / 10
+    assert np.mean([low <= 0.03 <= high for low, high in map(interval_over_maps, samples)]) > 0.95
+    assert interval_over_maps(np.zeros(maps)) == pytest.approx(proportion_interval(0, maps))
+
+
+def test_true_dynamics_without_a_shield_block_nothing():
+    world = small_world(battery_start=0.5)
+    mdp, learned = CrackworldMDP(world), small_learned()
+    exact, swap = Deployed(learned, world, 0).values(mdp), SWAPS["world model, no shield"]
+    returns, _, _ = ablated_scores(learned, mdp, exact, swap)
+    assert (returns == ablated_scores(learned, mdp, exact, SWAPS["world model"])[0]).all()
+    *_, row = ablation_rows(learned, world, episodes=60)
+    assert (row["allowed_ratio"], row["fallback_rate"]) == (1, 0)
 
 
 def test_repaired_predictors_are_closer_to_the_exact_values_on_held_out_episodes():

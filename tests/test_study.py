@@ -17,6 +17,7 @@ from scipy import stats
 from terminal import refusal, run
 
 from compare.cache import Cache
+from compare.live_rows import interval_over_maps
 from compare.study import jobs, study
 from compare.study.design import read_design
 from compare.study.workers import LocalWorkers
@@ -125,6 +126,7 @@ def test_spreads_and_paired_differences_follow_from_the_runs(home):
     plain, found = failure("none"), row("shields", controller="none")
     expected = (plain.mean(axis=None), plain.mean(axis=1).std(), plain.mean().std())
     assert (found["mean"], found["sd_maps"], found["sd_seeds"]) == pytest.approx(expected)
+    assert (found["low"], found["high"]) == pytest.approx(interval_over_maps(plain.mean(axis=1)))
     paired = stats.ttest_rel(failure("classical").mean(axis=1), plain.mean(axis=1))
     found = row("differences", shield="classical", baseline="none")
     assert (found["low"], found["high"]) == pytest.approx(paired.confidence_interval())
@@ -265,6 +267,11 @@ def test_map_files_and_a_saved_predictor(home, tmp_path, monkeypatch):
     same = "scenario == 'default' and map == 2 and seed == 0 and tau != 0.5 and nu != 0.1"
     before = pd.read_csv(home / "out" / "runs.csv").query(same)
     assert pd.read_csv(tmp_path / "runs.csv").success.tolist() == before.success.tolist()
+
+    assert "fixed map" not in " ".join(summary["findings"])
+    save_learned(train(design.worlds["default", "2"], design.learning), tmp_path / "saved")
+    summary = study(tmp_path / "grid.toml", tmp_path, cache=Cache(enabled=False))
+    assert "trained on one fixed map" in summary["findings"][0]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from compare.ablations import ablation_tallies, pooled_ablations
 from compare.calibration import reliability
@@ -13,7 +14,7 @@ from compare.deployed import Deployed, joined, sample_maps
 from compare.frozen import Draws
 from compare.live_rows import Row
 from compare.posterior import Flow
-from compare.windows import Windows, score_windows
+from compare.windows import CONFIDENCE, Windows, score_windows
 from crackworld import Episodes, World
 from mdp_export import CrackworldMDP
 from mdp_export.mdp import Floats
@@ -59,7 +60,24 @@ class _Sample:
             tau=learned.settings.tau, **options,
         )  # fmt: skip
         sizes = {"maps": len(self.batches), "episodes": len(self._played.maps)}
-        return [row | sizes for row in rows]
+        return [widened(row, len(self.batches)) | sizes for row in rows]
+
+
+def widened(row: Row, maps: int) -> Row:
+    """The row with its resampled intervals stretched from normal to Student's width.
+
+    Resampling 12 maps otherwise gives a 99% interval that covers 96% of the time.
+    """
+    level, row = (1 + CONFIDENCE) / 2, dict(row)
+    stretch = stdtrit(maps - 1, level) / ndtri(level) * (maps / (maps - 1)) ** 0.5
+    for name in [name for name in row if f"{name}_low" in row]:
+        for end in (f"{name}_low", f"{name}_high"):
+            value = float(row[name] + stretch * (row[end] - row[name]))
+            row[end] = value if name == "bias" else max(value, 0.0)
+    if "brier_parts" in row:
+        low, high = row["brier_low"] - 1e-12, row["brier_high"] + 1e-12
+        row["parts_add_up"] = low <= row["brier_parts"] <= high
+    return row
 
 
 def calibration(

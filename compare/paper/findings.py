@@ -64,7 +64,7 @@ def _failing(row: Row) -> str:
     """A simulated failure rate. Where no episode failed, that is not yet a rate of 0."""
     if rate := row["risk_within_steps"]:
         return percent(rate)
-    return f"at most {percent(row['intervals']['risk_within_steps'][1])} (none seen)"
+    return f"0% (95% interval up to {percent(row['intervals']['risk_within_steps'][1])})"
 
 
 def _parts(here: Tables) -> str:
@@ -83,7 +83,9 @@ def _ablations(here: Tables) -> str:
         f"hard shield's failure rate goes from {failing['nothing']} to {failing['predictor']} with "
         f"exact values, {failing['world model']} with the true dynamics of the episode's map, and "
         f"{failing['scoring']} with next-step scoring. With exact values and true dynamics "
-        f"together, the paper's rule fails in {failing['predictor and world model']}."
+        f"together, the paper's rule fails in {failing['predictor and world model']}. The true "
+        "dynamics also guide the planner, which with them and no shield fails in "
+        f"{failing['world model, no shield']}."
     )
 
 
@@ -95,8 +97,8 @@ def _repairs(here: Tables) -> str:
     calmest = min(repairs, key=lambda row: row["fallback_rate"])
     return (
         f"Of {len(repairs)} repairs within the paper's design, {listed(better or ['none'])} "
-        f"{'fail' if len(better) > 1 else 'fails'} less than the hard shield beyond sampling "
-        f"error. {calmest['controller']} falls back least, on "
+        f"{'fail' if len(better) > 1 else 'fails'} less than the hard shield by enough to part "
+        f"their 95% intervals. {calmest['controller']} falls back least, on "
         f"{percent(calmest['fallback_rate'])} of steps."
     )
 
@@ -104,13 +106,16 @@ def _repairs(here: Tables) -> str:
 def _memory(here: Tables) -> str:
     hard, memory = (select(here["seeds"], controller=n)[-1] for n in ("mh-hard", "memory"))
     (explorer,) = select(here["shields"], controller="explorer")
+    by_seed = [_failing(row) for row in select(here["seeds"], controller="memory")[:-1]]
     halved = 2 * memory["risk_within_steps"] <= hard["risk_within_steps"] > 0
     return (
         "A learned controller that remembers the current episode "
         f"{'at least halves' if halved else 'does not halve'} the hard shield's failures over "
         f"three seeds: {_failing(memory)} against {_failing(hard)}, with "
         f"{percent(memory['success'])} success against {percent(hard['success'])}, and "
-        f"{percent(memory['timeout'])} timeouts. The same memory with nothing learned, going to "
+        f"{percent(memory['timeout'])} timeouts. By seed it fails in {listed(by_seed)}. It "
+        "replaces the planner too, and its features are designed by hand. "
+        f"The same memory with nothing learned, going to "
         f"the nearest unseen cell, fails in {_failing(explorer)}."
     )
 

@@ -152,13 +152,15 @@ def _diagnosis(tables: Tables, settings: LearnedSettings) -> Section:
     scenario = parts[0]["scenario"]
     caption = (
         f"The hard shield with parts replaced, on {scenario}. Exact values and true dynamics are "
-        "those of the episode's own map, so they also tell the shield where the goal and the "
-        "chargers are. The 95% intervals treat maps as the independent units."
+        "those of the episode's own map, so they also tell the shield the damage and where the "
+        "goal and the chargers are. The true dynamics tell the planner too. The 95% "
+        "intervals treat maps as the independent units."
     )
     blocks: list[Block] = [
         f"On {scenario}: {parts[0]['episodes']:,} episodes on {parts[0]['maps']} maps. The best "
         "predictor here knows the episode's map, and a learned one cannot, so the third part holds "
-        "both the unknown map and the learning error.",
+        "both the unknown map and the learning error. The second is what damage hides from one who "
+        "knows the map.",
         _by_map(brier_table(parts, {}, PARTS["learning_error"])),
         hidden_damage_picture({scenario: tables["hidden_damage"]}),
         _table(tables["ablations"], ("replaced", *RESULTS, "episodes"), caption),

@@ -51,6 +51,12 @@ def study_findings(design: Design, tables: Tables, made: Mapping[str, Any]) -> l
             f"This study is incomplete: {len(failures)} of {_count(len(design.worlds), 'job')} "
             "failed, and the means leave those maps out. Running it again tries them again."
         )
+    if design.predictor and design.predictor.world_settings.maps == "fixed":
+        findings.append(
+            "The predictor was trained on one fixed map, whose goal its world model expects on "
+            "every map. If that map is among these, it is not held out. Train with maps = "
+            "per_episode, or leave the predictor out."
+        )
     refused = [row for row in tables["runs"] if "refused" in row]
     for key, rows in grouped(refused, ARM).items():
         findings.append(
@@ -154,7 +160,8 @@ def _shield_section(design: Design, tables: Tables) -> Section:
     )
     paired = (
         "The shield less the baseline, on the same maps, seeds, starts and random draws, with 95% "
-        "intervals over maps. The intervals are not adjusted for their number."
+        "intervals over maps. These are Student's: too narrow if a few maps make the difference, "
+        "and not adjusted for their number."
     )
     pair = keys | {"baseline": "baseline"}
     blocks: list[Block] = [

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from compare.intervals import mean_interval, proportion_interval
+from compare.live_rows import interval_over_maps
 from compare.study.design import Arm, Design
+from shields_formal.intervals import mean_interval
 
 Row = dict[str, Any]
 ARM = ("scenario", *Arm._fields)
@@ -54,13 +55,11 @@ def spread(rows: Sequence[Row], measure: str, planned: int) -> Row:
 
 
 def _share_spread(rows: Sequence[Row], measure: str, design: Design) -> Row:
-    """An outcome's interval is never narrower than for independent episodes, even at 0 or 1."""
+    """The interval of an outcome or a risk allows for bad maps that the sample has missed."""
     row = spread(rows, measure, len(design.maps))
     if row["low"] is not None:
-        if measure in OUTCOMES:
-            trials = row["maps"] * len(design.seeds) * design.episodes
-            low, high = proportion_interval(round(row["mean"] * trials), trials)
-            row |= {"low": min(low, row["low"]), "high": max(high, row["high"])}
+        if measure in (*OUTCOMES, "least_risk"):
+            row["low"], row["high"] = interval_over_maps(means_by(rows, "map", measure))
         row |= {"low": max(0.0, row["low"]), "high": min(1.0, row["high"])}
     return row
 
