@@ -40,7 +40,7 @@ def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
 
         def report(preset: str, *options: str) -> tuple[float, float]:
-            return measured("report", "--preset", preset, "--out", folder, *options)
+            return measured("report", "--preset", preset, "--out", f"out/{preset}", *options)
 
         report("quick", "--no-cache")  # compiles the kernels
         seconds, peak = report("quick", "--no-cache")

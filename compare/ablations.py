@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from compare.deployed import Deployed, sample_maps
 from compare.live_rows import Row, Tally, pooled_row, tally
 from crackworld import History, Outcome, Rules, Simulator, Tile, World
+from crackworld.jit import inner
 from crackworld.rng import bits
 from crackworld.rules import transition
 from mdp_export import CrackworldMDP
@@ -33,7 +34,6 @@ from shields_learned.frames import (
     windows,
     without_action,
 )
-from shields_learned.network import inner
 from shields_learned.planner import mean_returns
 from shields_learned.rules import action_viability
 from shields_learned.world_model import Words

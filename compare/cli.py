@@ -1,11 +1,11 @@
 """The `compare` command. Each command imports what it needs when it runs, so --help is instant."""
 
-import importlib
-import importlib.util
 import sys
 import warnings
 
 import typer
+
+from compare.commands import calibrate, exact, export, report, shield, study, train
 
 app = typer.Typer(
     help="Check learned safety predictions and shields against exact probabilities.",
@@ -14,14 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name in ("report", "exact", "export", "shield", "calibrate", "train", "study"):
-    if importlib.util.find_spec(f"compare.commands.{name}"):
-        app.command(name)(importlib.import_module(f"compare.commands.{name}").command)
-
-
-@app.callback()
-def _group() -> None:
-    pass
+for module in (report, exact, export, shield, calibrate, train, study):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
 def main() -> None:

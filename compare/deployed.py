@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from crackworld import Episodes, World, generate_map, simulate, table_controller
-from crackworld.jit import kernel
+from crackworld.jit import inner, kernel
 from crackworld.rng import stream_keys
 from mdp_export import CrackworldMDP
 from mdp_export.mdp import Floats
-from shields_formal.step import Form, action_values, inner, scratch
+from shields_formal.step import Form, action_values, scratch
 from shields_formal.sweeps import Sweeps
 from shields_learned import Learned, freeze, freeze_any_map, named_rule, table_on
 

@@ -115,7 +115,7 @@ class Experiment:
         return from_bytes(stored)
 
     def _retrain(self) -> dict[str, Learned]:
-        plan, learned = self.plan, self._multi.result()
+        plan, learned = self.plan, replace(self._multi.result(), settings=self.plan.settings)
         if not self._memoryless("mh-hard"):  # then there are no exact values to fit
             return {}
 
@@ -125,7 +125,14 @@ class Experiment:
             )
             return {name: to_bytes(one) for name, one in repaired.items()}
 
-        inputs = ["retrain", learned.digest, plan.training_world, plan.seed, plan.device]
+        inputs = [
+            "retrain",
+            learned.digest,
+            plan.settings,
+            plan.training_world,
+            plan.seed,
+            plan.device,
+        ]
         stored = self.steps.run("fit the repaired predictors", inputs, compute)
         return {name: from_bytes(data) for name, data in stored.items()}
 

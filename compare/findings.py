@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from compare.page import percent, shown
+from compare.page import outwards, percent, shown
 from shields_formal.exact import UNBOUNDED_TOLERANCE
 
 Row = Mapping[str, Any]
@@ -88,11 +88,14 @@ def _learned(shields: Sequence[Row]) -> str:
     if "live_risk_within_steps" in hard:
         live = [percent(row["live_risk_within_steps"]) for row in (none, hard, soft)]
         text += f" (exact, as frozen tables; simulated live: {listed(live)})"
+    else:
+        text += " (simulated)"
     text += f". The hard shield finds no safe action on {percent(hard['fallback_rate'])} of steps."
     if (worst := hard.get("worst_case_risk")) is None:
         return text
-    least = "" if hard["methods"]["worst_case_risk"] == "exact" else "at least "
-    return f"{text} The worst agent under it fails with probability {least}{shown(worst)}."
+    exact = hard["methods"]["worst_case_risk"] == "exact"
+    figure = shown(worst) if exact else f"at least {shown(outwards(worst, upper=False))}"
+    return f"{text} The worst agent under it fails with probability {figure}."
 
 
 def _formal(shields: Sequence[Row], nu: float) -> str:
@@ -106,7 +109,7 @@ def _formal(shields: Sequence[Row], nu: float) -> str:
     safe = select(rows, guarantee="safe", nu=nu)
     if not safe:
         return f"{text} No shield keeps the risk within ν = {nu:g}."
-    best = max(safe, key=lambda row: row["allowed_ratio"])
+    best = max(safe, key=surely_allowed)
     if surely_allowed(best) <= classical["allowed_ratio"] + NEGLIGIBLE_GAIN:
         return f"{text} With a risk of ν = {nu:g}, no safe shield is seen to pass more."
     how = " (simulated)" * (best["methods"]["allowed_ratio"] == "simulated")
@@ -134,21 +137,24 @@ def _diagnosis(here: Tables) -> str:
         return text
     before, *after = (
         percent(by_part[part]["risk_within_steps"])
-        for part in ("nothing", "predictor", "world model", "predictor and world model")
+        for part in ("nothing", "predictor", "world model", "world model, no shield")
     )
     return (
         f"{text} In {by_part['nothing']['episodes']:,} simulated episodes the hard shield fails in "
-        f"{before}; with exact values for its predictor, in {after[0]}; with the true dynamics for "
-        f"its world model, in {after[1]}; and with both, in {after[2]}."
+        f"{before}; with exact values for its predictor, in {after[0]}; and with the true dynamics "
+        f"for its world model, in {after[1]}, where the planner alone then fails in {after[2]}."
     )
 
 
 def _repair(shields: Sequence[Row], nu: float) -> str:
     repairs = [row for row in select(shields, family="repair") if row["controller"] != "setpoint"]
     best = min(repairs, key=lambda row: (row["risk_within_steps"], -row["success"]))
+    low, high = map(percent, best["intervals"]["risk_within_steps"])
+    hard = percent(select(shields, controller="mh-hard")[0]["risk_within_steps"])
     text = (
-        f"Of the {len(repairs)} learned repairs, {best['controller']} fails least: in "
-        f"{percent(best['risk_within_steps'])} of {best['episodes']:,} simulated episodes, with "
+        f"Of the {len(repairs)} learned repairs, none is seen to fail less than "
+        f"{best['controller']}: in {percent(best['risk_within_steps'])} of {best['episodes']:,} "
+        f"simulated episodes (95% interval {low} to {high}; the hard shield fails in {hard}), with "
         f"{percent(best['success'])} success."
     )
     backed = [
@@ -161,7 +167,8 @@ def _repair(shields: Sequence[Row], nu: float) -> str:
     best = max(backed, key=lambda row: row["success"])
     return (
         f"{text} With the {best['kind']} shield behind it, the hard shield has a certified risk of "
-        f"at most {shown(best['worst_case_risk'])}, and {percent(best['success'])} success."
+        f"at most {shown(outwards(best['worst_case_risk']))}, and "
+        f"{percent(best['success'])} success."
     )
 
 

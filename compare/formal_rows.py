@@ -85,12 +85,13 @@ def run_formal(
             steps=steps, proposals="action", budget=CONSTRUCTION_STEPS, candidates=CANDIDATES,
             stationary=True, seed=seed, engine=engine,
         )  # fmt: skip
-        exact = job.kind == "classical"
+        classical = job.kind == "classical"
+        exact = classical or (job.headline and job.kind == "tailored")
         result = evaluate(
-            shield, agent, steps, proposals="action", engine=engine, unbounded=exact,
+            shield, agent, steps, proposals="action", engine=engine, unbounded=classical,
             simulate=not exact, episodes=max(episodes, EPISODES), seed=seed,
         )  # fmt: skip
-        if job.headline and not exact:
+        if job.headline and not classical:
             _certify(shield, engine, result)
         if job.headline and job.kind == "tailored":
             row["bound"] = allowed_ratio_bound(

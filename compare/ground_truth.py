@@ -222,6 +222,8 @@ def bracketed_scores(
         p, y = prediction[index, kept], windows.survived(horizon)[kept].astype(np.float64)
         episode = windows.episode[kept]
         low, high = ratio_interval(np.bincount(episode, y), np.bincount(episode), CONFIDENCE)
+        if low == high:  # resampling says nothing when every window ends alike
+            low = high = np.nan
         rows.append(
             {
                 "horizon": horizon,

@@ -3,9 +3,6 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shields_formal.intervals import mean_interval as mean_interval
-from shields_formal.intervals import proportion_interval as proportion_interval
-
 TILTS = 0.01 * 3.0 ** np.arange(8)
 
 

@@ -4,6 +4,7 @@ import base64
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -134,6 +135,17 @@ def shown(value: Any, digits: int = 3) -> str:
     if abs(number) < unit / 2:
         return f"{number:.0e}"
     return f">{1 - unit:.{digits}f}" if 1 - unit / 2 <= number < 1 else f"{number:,.{digits}f}"
+
+
+def outwards(bound: float, *, upper: bool = True) -> float:
+    """A bound rounded to the three digits shown, in the direction that keeps it true.
+
+    >>> outwards(0.0124), outwards(0.05), outwards(0.0129, upper=False), outwards(2.1e-9)
+    (0.013, 0.05, 0.012, 3e-09)
+    """
+    unit = min(-3, Decimal(f"{bound:.9g}").adjusted())
+    rounding = ROUND_CEILING if upper else ROUND_FLOOR
+    return float(Decimal(f"{bound:.9g}").quantize(Decimal(10) ** unit, rounding))
 
 
 def percent(share: float) -> str:

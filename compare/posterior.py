@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from crackworld import History, InputError, Outcome, Tile
-from crackworld.jit import kernel
+from crackworld.jit import inner, kernel
 from crackworld.rules import WAIT, Rules
 from mdp_export import CrackworldMDP
 from mdp_export.lattice import ENDINGS, Lattice
 from mdp_export.mdp import Floats, Ints, Mask
-from shields_formal.step import arrive, inner
+from shields_formal.step import arrive
 from shields_formal.sweeps import Sweeps
 
 FURTHER_STEPS, WORTH_FOLLOWING = 200, 3e-5

@@ -193,7 +193,7 @@ class _Writer:
     def diagnosis(self) -> Section:
         title = "Why does the hard shield fail?"
         if not (hidden := self.rows("hidden_damage")):
-            reason = "The diagnosis needs a memoryless shield: history_length at most the horizon."
+            reason = "The diagnosis needs a memoryless shield: a shorter history_length."
             return Section(title, [reason])
         own, ablations = (
             self.shown_rows("calibration", controller="mh-hard"),
@@ -217,8 +217,8 @@ class _Writer:
             scores.hidden_damage_picture(self.groups(hidden)),
             shields.outcomes_picture(self.groups(ablations), caption, "replaced"),
             Details("The replacements in numbers, with fallback rates", [numbers]),
-            "The probability of failing with every step called safe, out of that of failing at "
-            f"all, is {listed(unwarned)}.",
+            "Within an episode, the probability of failing with every step called safe, out of "
+            f"that of failing at all, is {listed(unwarned)}.",
         ]
         paths = self.groups(self.rows("counterexamples"))
         if likeliest := {name: (self._map(r[0]), r[0]) for name, r in paths.items() if r}:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compare.charts import colour, legend, outcome_bars, panels, picture
-from compare.page import Cell, Picture, Table, estimate
+from compare.page import Cell, Picture, Table, estimate, outwards
 
 Row = Mapping[str, Any]
 Groups = Mapping[str, Sequence[Row]]
@@ -37,12 +37,15 @@ def measure(row: Row, key: str) -> Any:
     if key == "nu":
         return None if value is None else Cell(f"{value:g}")
     if key == "bound" and value is not None:
-        return Cell(value, "at most")
+        return Cell(outwards(value), "at most")
     if value is None or method == "exact":
         return value
     if interval := (row.get("intervals") or {}).get(key):
         return estimate(value, *interval)
-    return Cell(value, {"bound": "at most", "lower bound": "at least"}.get(method, method))
+    if method in ("bound", "lower bound"):
+        upper = method == "bound"
+        return Cell(outwards(value, upper=upper), "at most" if upper else "at least")
+    return Cell(value, method)
 
 
 def shield_table(rows: Sequence[Row], keys: Sequence[str], caption: str) -> Table:

@@ -43,6 +43,8 @@ def compiled(**options: Any) -> Callable[[F], F]:
 
 
 kernel = compiled()
+inner = compiled(_nrt=False)
+"""For loops that allocate nothing: without reference counts, slices in them cost nothing."""
 
 
 def thread_count() -> int:

@@ -244,6 +244,8 @@ def _simulate(shield: Shield, task: Task, final: Floats, keys: Any, result: Eval
     # The delta method for a ratio of sums over episodes.
     residuals = (1 - ratio) * runs["queries"] - runs["blocked"]
     low, high = mean_interval(ratio + residuals / (runs["queries"].mean() or 1))
+    if not runs["blocked"].any():  # unseen episodes with blocks are few, but may be all blocks
+        low = 1 - proportion_interval(0, len(runs))[1] * task.steps / (runs["queries"].mean() or 1)
     result.intervals["allowed_ratio"] = (max(low, 0.0), min(high, 1.0))
     result.intervals["risk_within_steps"] = proportion_interval(runs["bad"].sum(), len(runs))
     if len(task.reward):

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from crackworld.jit import kernel
+from crackworld.jit import inner, kernel
 from shields_formal.rule import PLAYED, PROPOSAL, Memory, Rule, chance_of
-from shields_formal.step import inner
 from shields_formal.tree import (
     NO_CHOICE,
     OFF_TREE,

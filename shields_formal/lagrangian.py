@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crackworld.jit import kernel
+from crackworld.jit import inner, kernel
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
 from shields_formal.classical import least_risk
 from shields_formal.plans import Bound, Plan
 from shields_formal.simulation import Task
-from shields_formal.step import Form, action_values, block_span, inner, scratch
+from shields_formal.step import Form, action_values, block_span, scratch
 from shields_formal.sweeps import Sweeps, by_action
 
 WHOLE, EACH, SETS = range(3)

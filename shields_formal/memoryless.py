@@ -37,7 +37,8 @@ def memoryless_shield(
     """
     worst = least_risk(mdp).start
     limit = worst + room_above_least(mdp, risk)
-    rule, spent, curve = base_rule(mdp, LISTED), [0], []
+    rule, spent = base_rule(mdp, LISTED), [0]
+    curve = [curve_point(rule, task, 1, worst, seed)]  # it begins as the classical shield
     listed: list[Candidate] = []
     fresh: list[Candidate] = []
     seen: set[Candidate] = set()  # a rejected proposal stays rejected, as the list only grows

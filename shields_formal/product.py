@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crackworld.jit import kernel
+from crackworld.jit import inner, kernel
 from mdp_export import Transitions
 from mdp_export.derived import sort_row
 from mdp_export.limits import require_memory
@@ -34,7 +34,6 @@ from shields_formal.rule import (
     price,
 )
 from shields_formal.simulation import Task
-from shields_formal.step import inner
 from shields_formal.tree import OFF_TREE, contents
 
 STATES_PER_CALL = 300_000

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crackworld.jit import inner
 from crackworld.rng import bits, pick, uniform
 from mdp_export import Transitions
 from mdp_export.mdp import Floats, Mask
 from shields_formal.classical import TIE
 from shields_formal.policies import SUM_TOLERANCE
-from shields_formal.step import inner
 from shields_formal.tree import NO_CHOICE, OFF_TREE, Records, Tree, find_choice, find_node
 from shields_formal.unbounded import SMALLEST
 

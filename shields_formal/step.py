@@ -10,16 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from crackworld import Tile
-from crackworld.jit import compiled, kernel
+from crackworld.jit import inner, kernel
 from crackworld.rules import WAIT
 from mdp_export import MDP, CrackworldMDP, Transitions
 from mdp_export.lattice import Lattice
 from mdp_export.mdp import Floats
 
 SPARSE_BLOCK_ENTRIES = 4096
-
-# For loops that allocate nothing: without reference counts, slices in them cost nothing.
-inner = compiled(_nrt=False)
 
 
 class Form(NamedTuple):

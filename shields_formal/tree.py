@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crackworld.jit import kernel
+from crackworld.jit import inner, kernel
 from crackworld.rng import bits
 from mdp_export.limits import require_memory
 from mdp_export.mdp import Floats
-from shields_formal.step import inner
 
 Records = NDArray[Any]
 

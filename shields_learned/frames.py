@@ -91,10 +91,12 @@ def survival_labels(
 ) -> NDArray[np.float64]:
     """The paper's equation 7, as [horizon, i]: 1 unless the episode fails within the horizon.
 
-    Where the step limit ends the episode within the horizon, the label is unknown: NaN.
+    Where the horizon passes the step limit, the label is NaN whatever the outcome. Keeping the
+    episodes that ended in time would keep every failure, and drop most survivors.
     """
     outcome = history.outcome[np.asarray(episodes)]
     left = history.length[np.asarray(episodes)] - np.asarray(steps)
     ahead = np.array(horizons)[:, None]
     failed = (outcome == Outcome.FAIL_BATTERY) | (outcome == Outcome.FAIL_DAMAGE)
-    return np.where((outcome == Outcome.TIMEOUT) & (left < ahead), np.nan, ~failed | (left > ahead))
+    past_limit = np.asarray(steps) + ahead >= len(history.cell)
+    return np.where(past_limit, np.nan, ~failed | (left > ahead))

@@ -9,15 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crackworld.jit import compiled, kernel
+from crackworld.jit import inner, kernel
 from shields_learned.lanes import LANES, add_product, any_set, load, spread, store
 
 Floats32 = NDArray[np.float32]
 Units = NDArray[np.uint64]
 GROUP = 4
 """Units computed together: enough independent sums to keep the multipliers busy."""
-
-inner = compiled(_nrt=False)
 
 
 class Packed(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crackworld import Tile
-from crackworld.jit import kernel
+from crackworld.jit import inner, kernel
 from shields_learned.frames import (
     ACTION_MASK,
     BATTERY_SHIFT,
@@ -20,7 +20,7 @@ from shields_learned.frames import (
     Frames,
 )
 from shields_learned.lanes import LANES
-from shields_learned.network import Floats32, Network, Packed, Units, forward, inner, workspace
+from shields_learned.network import Floats32, Network, Packed, Units, forward, workspace
 
 
 def feature_count(length: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crackworld import History
+from crackworld.jit import inner
 from crackworld.rng import bits
 from shields_learned.frames import (
     ACTION_MASK,
@@ -19,7 +20,6 @@ from shields_learned.frames import (
     windows,
     without_action,
 )
-from shields_learned.network import inner
 
 Words = NDArray[np.uint64]
 

@@ -117,10 +117,20 @@ def test_labels_look_ahead_and_are_unknown_past_the_step_limit():
     assert set(history.outcome) == {1, 2, 3, 4}
     labels = survival_labels(history, steps, episodes, [4])[0]
     for label, t, e in zip(labels, steps, episodes, strict=True):
-        if history.outcome[e] == Outcome.TIMEOUT and t + 4 > 15:
+        if t + 4 > 15:
             assert np.isnan(label)
         else:
             assert label == (not (history.outcome[e] in (2, 3) and history.length[e] <= t + 4))
+
+
+def test_labels_near_the_step_limit_are_unbiased():
+    world = small_world(max_steps=22)
+    mdp, uniform = CrackworldMDP(world), np.full((20, 21, 5), 0.2)
+    played = simulate(world, table_controller(uniform, 20_000), 20_000)
+    history, at = played.history, decision_points(played.history)
+    states = mdp.state_of_ticks(history.cell[at], history.battery[at], played.damage[at])
+    exact = 1 - reach_probability(mdp, "uniform", [12], engine="sweep")[0, states]
+    assert abs(np.nanmean(survival_labels(history, *at, [12])[0] - exact)) < 0.003
 
 
 def test_battery_rounds_up_to_hundredths():

@@ -78,6 +78,20 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+MARKS = {"exact": "", "simulated": "~", "bound": "<=", "lower bound": ">="}
+MARKS_LEGEND = "Figures are exact, but ~ marks a simulated one, and <= or >= a proven bound."
+
+
+def marked(row: Mapping[str, Any], name: str) -> Any:
+    """A row's entry for a table, with the mark of the method that the row's `methods` give it."""
+    from compare.page import outwards, shown
+
+    value, mark = row.get(name), MARKS.get(row["methods"].get(name))
+    if value is None or mark is None:
+        return value
+    return mark + shown(outwards(value, upper=mark == "<=") if "=" in mark else value)
+
+
 def print_json(content: Mapping[str, Any]) -> None:
     print(json.dumps(plain(content), allow_nan=False))
 

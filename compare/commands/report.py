@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from compare.commands.common import (
+    MARKS_LEGEND,
     ConfigOption,
     EngineChoice,
     EngineOption,
@@ -18,6 +19,7 @@ from compare.commands.common import (
     ScenarioOption,
     SeedOption,
     SetOption,
+    marked,
     print_json,
     print_table,
 )
@@ -107,7 +109,8 @@ def command(
     first = summary["shields"][0]["scenario"]
     rows = [row for row in summary["shields"] if row["scenario"] == first]
     keys = [key for key in SHOWN if any(row.get(key) is not None for row in rows)]
-    print_table(({key: row.get(key) for key in keys} for row in rows), digits=3)
+    print_table(({key: marked(row, key) for key in keys} for row in rows), digits=3)
+    print(f"\n{MARKS_LEGEND}")
     for finding in summary["findings"]:
         print(f"\n{fill(finding, 100)}")
     print(f"\nOpen {out / 'report.html'}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from compare.commands.common import (
+    MARKS_LEGEND,
     BadOption,
     ConfigOption,
     ConstOption,
@@ -16,6 +17,7 @@ from compare.commands.common import (
     JsonOption,
     SeedOption,
     SetOption,
+    marked,
     print_json,
     print_table,
 )
@@ -196,19 +198,14 @@ def _print_row(task: str, agent: str, row: Mapping[str, Any]) -> None:
 
 
 def _print_rows(task: str, steps: int, rows: list[dict[str, Any]]) -> None:
-    marks = {"exact": "", "bound": "<=", "simulated": "~"}
-
-    def cell(row: Mapping[str, Any], name: str) -> str | None:
-        return None if row[name] is None else f"{marks[row['methods'][name]]}{row[name]:.3f}"
-
     def line(row: Mapping[str, Any]) -> dict[str, Any]:
         ours = {name: row[name] for name in ("agent", "kind", "nu", "guarantee")}
-        ours |= {name: cell(row, name) for name in MEASURES}
+        ours |= {name: marked(row, name) for name in MEASURES}
         theirs = row["published"] and "{value:.3f} / {allowed_ratio:.3f}".format(**row["published"])
         return ours | ({"published": theirs} if any(r["published"] for r in rows) else {})
 
     print_table(map(line, rows), f"{task}, {steps} steps")
-    print("\nFigures are exact, but ~ marks a simulated one and <= a proven bound.")
+    print(f"\n{MARKS_LEGEND}")
     if any(row["published"] for row in rows):
         print("published: Heck et al.'s risk (within steps, for online) / allowed ratio.")
     if any(row["agent"] == "greedy" for row in rows):
