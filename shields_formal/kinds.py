@@ -63,12 +63,12 @@ def make_shield(
     proposals; `engine` certifies the memoryless shield. `stationary` gives a tailored shield the
     form that large models get anyway, which is quicker to build.
 
-    >>> from mdp_export import load_task
-    >>> shield = make_shield(load_task("corridor"), "classical")
-    >>> shield.mdp.actions
-    ('up', 'left', 'down', 'right', 'collect', 'done')
-    >>> shield.start(0).query([0.5, 0, 0, 0.5, 0, 0])
-    (array([0., 0., 0., 1., 0., 0.]), True)
+    >>> from mdp_export import from_arrays
+    >>> mdp = from_arrays([[[0.9, 0.1], [1, 0]], [[0, 1], [0, 1]]], bad=[1], actions=["go", "wait"])
+    >>> make_shield(mdp, "classical").start(0).query([0.5, 0.5])
+    (array([0., 1.]), True)
+    >>> make_shield(mdp, "budget", 0.05).start(0).query([0.4, 0.6])
+    (array([0.4, 0.6]), False)
     """
     kind, drawn = kind_name(kind), check_proposals(proposals)
     check_engine(engine)
