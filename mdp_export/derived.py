@@ -37,9 +37,29 @@ def restricted(t: Transitions, allowed: Mask, roots: Ints, stop: Mask) -> Derive
     return Derived(Transitions(*_select(t, mask, states, stop)), states)
 
 
-def reachable(t: Transitions, allowed: Mask, roots: Ints, stop: Mask) -> Mask:
-    """The states that `allowed` pairs can lead to from `roots`, without leaving a `stop` state."""
-    return _reachable(t, np.asfortranarray(allowed).T, roots, stop)
+def left_within(t: Transitions, allowed: Mask, roots: Ints, stop: Mask, steps: int) -> Mask:
+    """The states that `allowed` pairs can lead to from `roots` in fewer than `steps` steps."""
+    return _nearby(t, np.asfortranarray(allowed).T, roots, stop, steps)
+
+
+@kernel
+def _nearby(t: Transitions, allowed: Mask, roots: Ints, stop: Mask, steps: int) -> Mask:
+    seen, queue, size = np.zeros(len(stop), np.bool_), np.empty(len(stop), np.int32), 0
+    for state in roots:
+        if not seen[state]:
+            seen[state], queue[size] = True, state
+            size += 1
+    head = 0
+    for _ in range(steps - 1):
+        layer, head = queue[head:size], size
+        for state in layer:
+            for choice in range(t.state_ptr[state], t.state_ptr[state + 1]):
+                if allowed[t.action[choice], state] and not stop[state]:
+                    for successor in t.target[t.row_ptr[choice] : t.row_ptr[choice + 1]]:
+                        if not seen[successor]:
+                            seen[successor], queue[size] = True, successor
+                            size += 1
+    return seen
 
 
 @kernel

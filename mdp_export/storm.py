@@ -42,7 +42,9 @@ def _solve(
     horizons: Sequence[int | None],
 ) -> Floats:
     require_storm()
-    require_memory(60 * len(t.target), f"Storm, on {len(t.target):,} transitions,")
+    require_memory(
+        60 * len(t.target), f"On {len(t.target):,} transitions Storm, unlike --engine sweep,"
+    )
     steps = sorted({int(horizon) for horizon in horizons if horizon})
     with tempfile.TemporaryDirectory(prefix="crackworld-storm-") as name:
         folder = Path(name)

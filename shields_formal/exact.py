@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from crackworld import InputError
 from mdp_export import MDP, Transitions
-from mdp_export.derived import Derived, induced_chain, restricted
+from mdp_export.derived import Derived, induced_chain, left_within, restricted
 from mdp_export.limits import require_memory
 from mdp_export.mdp import Floats, Ints, Mask
 from mdp_export.storm import Direction, storm_reach
@@ -87,19 +87,25 @@ def reach_probability(
     if swept:
         _sweep(mdp, goal, direction, table, horizons, roots if states is not None else None, result)
     if solved and len(roots):
-        part = _explicit(mdp, table, roots, goal)
-        wanted = [horizons[i] for i in solved]
+        wanted, stop = [horizons[i] for i in solved], goal
+        if None not in wanted and len(roots) * 100 < mdp.n_states:  # the rest may be out of reach
+            allowed, depth = (
+                mdp.enabled if table is None else table > 0,
+                max(h or 0 for h in wanted),
+            )
+            stop = goal | ~left_within(mdp.transitions, allowed, roots, goal, depth)
+        part = _explicit(mdp, table, roots, stop)
         values = solve(part.transitions, goal[part.states], direction, wanted, engine)
         result[solved] = values[:, part.index(roots)]
     return result.clip(0, 1, out=result)
 
 
-def _explicit(mdp: MDP, table: Floats | None, roots: Ints, target: Mask) -> Derived:
+def _explicit(mdp: MDP, table: Floats | None, roots: Ints, stop: Mask) -> Derived:
     if table is not None:
-        return induced_chain(mdp.transitions, table, roots, target)
-    if len(roots) >= mdp.n_states and mdp.absorbing[target].all():
+        return induced_chain(mdp.transitions, table, roots, stop)
+    if len(roots) >= mdp.n_states and mdp.absorbing[stop].all():
         return Derived(mdp.transitions, np.arange(mdp.n_states))
-    return restricted(mdp.transitions, mdp.enabled, roots, target)
+    return restricted(mdp.transitions, mdp.enabled, roots, stop)
 
 
 def solve(
