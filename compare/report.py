@@ -13,6 +13,8 @@ from compare.steps import Steps
 from crackworld import Map
 from crackworld.files import StrPath, atomic_path
 from crackworld.jit import thread_count
+from mdp_export import CrackworldMDP
+from mdp_export.limits import available_memory, require_memory
 from shields_formal.exact import Engine
 from shields_learned import Learned
 
@@ -24,6 +26,8 @@ CALIBRATION_COLUMNS = (
     "scenario", "controller", "horizon", "mean_prediction", "mean_exact", "mean_outcome",
     "mae", "rmse", "constant_rmse",
 )  # fmt: skip
+BYTES_PER_STATE = 1900
+"""What one step may hold at its peak, Storm's process included."""
 
 
 def report(
@@ -56,7 +60,8 @@ def report(
         probe.touch()
     (folder / ".writable").unlink(missing_ok=True)
 
-    with Progress(show_progress) as progress, Steps(cache or Cache(), progress) as steps:
+    threads = _threads(plan)
+    with Progress(show_progress) as progress, Steps(cache or Cache(), progress, threads) as steps:
         content = _content(plan, steps)
     rows = [*content.shields, *content.calibration]
     differences = [r["engine_difference"] for r in rows if r.get("engine_difference") is not None]
@@ -82,6 +87,14 @@ def report(
     title = "Learned and formal shields against exact probabilities"
     Page(title, content.lead, content.findings, sections).write(folder / "report.html")
     return summary
+
+
+def _threads(plan: Plan) -> int:
+    """Steps to run at once: as many as the cores and the memory allow, but at most three."""
+    states = max(CrackworldMDP(w.on_map(w.map)).n_states for w in plan.worlds.values())
+    need = BYTES_PER_STATE * states
+    require_memory(need, f"A report on {states:,} states")
+    return max(1, min(thread_count(), 3, available_memory() // need))
 
 
 def _content(plan: Plan, steps: Steps) -> Content:

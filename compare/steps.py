@@ -39,7 +39,7 @@ class Steps:
         self._error: BaseException | None = None
         self._threads = [
             threading.Thread(target=self._work, daemon=True)
-            for _ in range(threads or min(thread_count(), 4))  # each may hold a Storm process
+            for _ in range(threads or thread_count())
         ]
 
     def run(self, name: str, inputs: Any, compute: Callable[[], Any]) -> Any:

@@ -36,7 +36,13 @@ def compiled(**options: Any) -> Callable[[F], F]:
         if sources:
             key = hashlib.sha256("".join(sorted(sources)).encode()).hexdigest()[:10]
             function.__qualname__ += f"_{key}"
-        settings = {"cache": True, "nogil": True, "error_model": "numpy", **options}
+        settings = {
+            "cache": True,
+            "nogil": True,
+            "error_model": "numpy",
+            "no_cfunc_wrapper": True,
+            **options,
+        }
         return cast(F, numba.njit(**settings)(function))
 
     return decorate
