@@ -15,7 +15,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for module in (report, exact, export, shield, calibrate, train, study):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+    summary = (module.command.__doc__ or "").partition("\n")[0]  # in full, not cut to one line
+    app.command(module.__name__.rpartition(".")[2], short_help=summary)(module.command)
 
 
 def main() -> None:

@@ -102,9 +102,15 @@ class Planner:
             self.bound.points.append((price, rate, float(weights @ totals)))
         return Plan(float(totals[0]), float(totals[1]), float(totals[2]), price, rate)
 
-    def minimum(self, price: float, rate: float) -> float:
-        """Only the minimum, for the bound: a third of the work."""
-        (total,), _ = self._run(np.array([[1, -rate, price]]), np.ones(1), self.relaxed)
+    def minimum(self, price: float, rate: float, *, hurry: bool = False) -> float:
+        """Only the minimum, for the bound: a third of the work.
+
+        At rate 0 no step earns anything, so in a `hurry` the first steps alone bound it from below.
+        """
+        steps = -(-self.task.steps // 4) if hurry and rate == 0 else None
+        (total,), _ = self._run(
+            np.array([[1, -rate, price]]), np.ones(1), self.relaxed, steps=steps
+        )
         self.bound.points.append((price, rate, float(total)))
         return float(total)
 

@@ -100,7 +100,7 @@ def allowed_ratio_bound(
     ceiling = 1 - allowed_share(shielded)
 
     def spare(price: float, rate: float) -> float:
-        return planner.minimum(price, rate) - price * risk
+        return planner.minimum(price, rate, hurry=passes < 3) - price * risk
 
     rate, factor = 0.75 * ceiling, 2.0
     best = spare(price, rate)

@@ -64,7 +64,7 @@ class MemoryController:
 
 
 def explorer() -> Network:
-    """Hand-set values for `MemoryController`: go to the nearest unseen cell. Nothing is learned."""
+    """Fixed values for `MemoryController`: go to the nearest unseen cell. Nothing is learned."""
     weights = np.zeros((1, FEATURES), np.float32)
     weights[0, TO_UNSEEN] = -1
     return Network((weights,), (np.zeros(1, np.float32),))

@@ -1,4 +1,4 @@
-"""The setpoint shield: a hand-written baseline around the unshielded planner."""
+"""The setpoint shield: a fixed rule around the unshielded planner."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""`compare calibrate` and its measures, against values worked out by hand."""
+"""`compare calibrate` and its measures, against closed forms."""
 
 import csv
 import json

@@ -45,13 +45,24 @@ EngineOption = Annotated[
     typer.Option("--engine", case_sensitive=False, help="Storm, or the built-in sweeps."),
 ]
 BadOption = Annotated[
-    str, typer.Option("--bad", metavar="LABEL", help="The label of a model file's bad states.")
+    str,
+    typer.Option(
+        "--bad",
+        metavar="LABEL",
+        help="A task's bad states: a label, numbers such as 5,7, or a condition such as 'reward<0'.",
+    ),
 ]
 ConstOption = Annotated[
     list[str] | None,
-    typer.Option("--const", metavar="NAME=VALUE", help="A model file's constant. Repeats."),
+    typer.Option(
+        "--const",
+        metavar="NAME=VALUE",
+        help="A model file's constant, or an argument of gym.make. Repeats.",
+    ),
 ]
-SeedOption = Annotated[int, typer.Option("--seed", min=0, help="The seed of all randomness.")]
+SeedOption = Annotated[
+    int, typer.Option("--seed", metavar="N", min=0, help="The seed of all randomness.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object, not a table.")]
 
 

@@ -64,7 +64,8 @@ def command(
         ),
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(help="The episode's length: 50, or Crackworld's max_steps.")
+        int | None,
+        typer.Option(metavar="N", help="The episode's length.  [default: 50, or max_steps]"),
     ] = None,
     proposals: Annotated[
         ProposalChoice,
@@ -73,11 +74,15 @@ def command(
     log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Build from a log, not from the agent.")
     ] = None,
-    budget: Annotated[int | None, typer.Option(help="Steps of a construction [512000].")] = None,
-    candidates: Annotated[
-        int | None, typer.Option(help="Proposals that a memoryless shield tries.")
+    budget: Annotated[
+        int | None, typer.Option(metavar="N", help="Steps of a construction.  [default: 512000]")
     ] = None,
-    episodes: Annotated[int, typer.Option(help="Episodes for the simulated kinds.")] = 20_480,
+    candidates: Annotated[
+        int | None, typer.Option(metavar="N", help="Proposals that a memoryless shield tries.")
+    ] = None,
+    episodes: Annotated[
+        int, typer.Option(metavar="N", help="Episodes for the simulated kinds.")
+    ] = 20_480,
     save: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the shield.")] = None,
     load: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Evaluate a saved shield.")

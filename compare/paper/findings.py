@@ -114,7 +114,7 @@ def _memory(here: Tables) -> str:
         f"three seeds: {_failing(memory)} against {_failing(hard)}, with "
         f"{percent(memory['success'])} success against {percent(hard['success'])}, and "
         f"{percent(memory['timeout'])} timeouts. By seed it fails in {listed(by_seed)}. It "
-        "replaces the planner too, and its features are designed by hand. "
+        "replaces the planner too, and its features are designed, not learned. "
         f"The same memory with nothing learned, going to "
         f"the nearest unseen cell, fails in {_failing(explorer)}."
     )

@@ -184,7 +184,7 @@ def _repairs(tables: Tables) -> Section:
             "The memory controller trains on as many episodes as the paper's loop. It sees no "
             "map, rule or damage. Its memory and features are designed; their values are "
             "learned. It replaces the planner as well as the shield. The explorer and the setpoint "
-            "shield are written by hand, and mh-hard-exact-targets uses the true model in "
+            "shield are fixed rules, and mh-hard-exact-targets uses the true model in "
             "training.",
             _table(
                 tables["seeds"],
