@@ -49,7 +49,7 @@ BadOption = Annotated[
     typer.Option(
         "--bad",
         metavar="LABEL",
-        help="A task's bad states: a label, numbers such as 5,7, or a condition such as 'reward<0'.",
+        help="A task's bad states: a label, numbers like 5,7, or a condition like 'reward<0'.",
     ),
 ]
 ConstOption = Annotated[
