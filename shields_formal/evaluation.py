@@ -23,6 +23,7 @@ from shields_formal.shield import Proposals, Shield, check_proposals
 from shields_formal.simulation import AFTER_EPISODE, Task, allowed_share, play, task_of
 from shields_formal.sweeps import Sweeps
 from shields_formal.tree import copied
+from shields_formal.unbounded import reachable_for_certain
 
 Method = Literal["exact", "bound", "simulated"]
 
@@ -53,7 +54,7 @@ class Evaluation:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     """95% intervals of the simulated measures and outcomes."""
     certified_by: str | None = None
-    """Where the worst case comes from: `storm`, `sweep`, `certificate` or `proof`."""
+    """Where the worst case comes from: `storm`, `sweep`, `graph`, `certificate` or `proof`."""
     engine_difference: float | None = None
     curve: list[dict[str, float]] = field(default_factory=list)
     """For an online shield, its worst-case risk and allowed ratio as it learns."""
@@ -204,13 +205,19 @@ def _check_worst_case(
             result.certified_by = "certificate" if "certified" in shield.details else "proof"
         return
 
-    def check(drawn: bool) -> float:
+    def product(drawn: bool) -> Product:
         task = task_of(mdp, np.empty((0, mdp.n_actions)), drawn, 1)
-        return _risk(shield, build_product(rule, task, any_agent=True), engine, result)
+        return build_product(rule, task, any_agent=True)
 
-    # Single actions give a far smaller model, which often settles the matter.
-    certain = not drawn and rule.tag == rules.DELTA_PLUS and check(drawn=True) == 1
-    worst = 1.0 if certain else check(drawn)
+    if rule.tag in (rules.DELTA, rules.DELTA_PLUS):
+        # A threshold mostly lets some agent fail for certain. Single actions show that on the
+        # graph, where a solver could spend minutes on states that do not matter.
+        single = product(drawn=True)
+        if reachable_for_certain(single.transitions, mdp.bad[single.states])[single.starts].all():
+            result.record("exact", worst_case_risk=1)
+            result.certified_by = "graph"
+            return
+    worst = _risk(shield, product(drawn), engine, result)
     result.record("exact", worst_case_risk=worst)
     result.certified_by = engine
     promised = shield.risk or 0.0

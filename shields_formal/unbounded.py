@@ -37,7 +37,32 @@ def reach_bounds(
     They are within the relative `precision` of each other, or as close as rounding lets them be.
     Unless `patient`, a model that mixes slowly gives wide bounds soon, not an error after a minute.
     """
-    graph, minimum = graph_of(t), direction == "min" or t.is_chain
+    minimum = direction == "min" or t.is_chain
+    t, zero, one, leader = _settle(t, target, minimum)
+    bounds = np.column_stack([one, ~zero]).astype(np.float64)
+    open_states = ~(zero | one)
+    order = np.flatnonzero(open_states)[::-1].copy()
+    if not _iterate(t, order, minimum, precision, 1, bounds):
+        _converge(t, order, open_states, minimum, precision, bounds, patient)
+    bounds[open_states, 1] = np.maximum(bounds[open_states, 1], SMALLEST)
+    lower, upper = bounds[leader, 0], bounds[leader, 1]
+    if patient and (width := (upper - lower).max()) > WIDEST_BOUNDS:
+        raise InputError(
+            "This model mixes too slowly for an unbounded value: "
+            f"the bounds are still {width:.3g} apart. Ask for a bounded horizon."
+        )
+    return lower, upper
+
+
+def reachable_for_certain(t: Transitions, target: Mask) -> Mask:
+    """The states from which some policy reaches `target` with probability 1."""
+    _, _, one, leader = _settle(t, target, t.is_chain)
+    return one[leader]
+
+
+def _settle(t: Transitions, target: Mask, minimum: bool) -> tuple[Transitions, Mask, Mask, Index]:
+    """The model to iterate on, its states of value 0 and 1, and what stands for each state."""
+    graph = graph_of(t)
 
     def reaches(seeds: Mask, forced: bool, barred: Mask) -> Mask:
         return attractor(graph, seeds, forced, barred, np.zeros(len(t.action), bool))
@@ -58,20 +83,7 @@ def reach_bounds(
         graph = graph_of(t)
         zero |= leader != np.arange(len(leader))
         one = ~reaches(zero, True, one)
-
-    bounds = np.column_stack([one, ~zero]).astype(np.float64)
-    open_states = ~(zero | one)
-    order = np.flatnonzero(open_states)[::-1].copy()
-    if not _iterate(t, order, minimum, precision, 1, bounds):
-        _converge(t, order, open_states, minimum, precision, bounds, patient)
-    bounds[open_states, 1] = np.maximum(bounds[open_states, 1], SMALLEST)
-    lower, upper = bounds[leader, 0], bounds[leader, 1]
-    if patient and (width := (upper - lower).max()) > WIDEST_BOUNDS:
-        raise InputError(
-            "This model mixes too slowly for an unbounded value: "
-            f"the bounds are still {width:.3g} apart. Ask for a bounded horizon."
-        )
-    return lower, upper
+    return t, zero, one, leader
 
 
 def _converge(
