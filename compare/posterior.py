@@ -12,7 +12,6 @@ from mdp_export import CrackworldMDP
 from mdp_export.lattice import ENDINGS, Lattice
 from mdp_export.mdp import Floats, Ints, Mask
 from shields_formal.step import arrive
-from shields_formal.sweeps import Sweeps
 
 FURTHER_STEPS, WORTH_FOLLOWING = 200, 3e-5
 VANISHING = 1e-40
@@ -42,7 +41,7 @@ class Flow:
         self._shares = np.ascontiguousarray(by_damage[..., 0].T)
         wanted = {last - length for last in self._last_steps for length in lengths}
         self._visits_until: dict[int, Floats] = {}
-        self._mass, self._spare = Sweeps(mdp).start(), np.zeros(mdp.n_states)
+        self._mass, self._spare = mdp.start_distribution(), np.zeros(mdp.n_states)
         self.visits = np.zeros(mdp.n_states)
         for step in range(max_steps):
             self._step(self.visits)
@@ -99,7 +98,7 @@ class Flow:
         """[horizon, state]: the expected number of kept windows that begin with this arrival."""
         prior = np.zeros((len(self._last_steps), self.mdp.n_states))
         if action < 0:
-            prior[:] = Sweeps(self.mdp).start()
+            prior[:] = self.mdp.start_distribution()
             return prior
         shares = self._shares * (np.arange(self.mdp.n_actions) == action)
         unused = np.zeros(self.mdp.n_states)

@@ -149,6 +149,10 @@ class MDP:
     def _dynamics(self) -> Sequence[NDArray[Any]]:
         return self.transitions
 
+    def start_distribution(self) -> Floats:
+        """The probability of starting in each state, as a new array."""
+        return np.asarray(np.bincount(self.starts, self.start_weights, self.n_states), np.float64)
+
     def from_start(self, values: Floats) -> float:
         """The mean of per-state values under the start distribution."""
         return float(values[self.starts] @ self.start_weights)

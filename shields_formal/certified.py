@@ -17,14 +17,21 @@ def certified_shield(
 
     `stages` is [branch, stage, state] without the last stage, Vmin: one for each step, or one only.
     """
+    rule = tailored_rule(mdp, steps, stages, vetoes, weight, allowance)
+    details = {"certified": verify_certificate(mdp, tailored_certificate(rule), risk)}
+    return Shield(mdp, "tailored", "safe", risk, rule, steps, details)
+
+
+def tailored_rule(
+    mdp: MDP, steps: int, stages: Floats, vetoes: Mask, weight: float, allowance: float
+) -> Rule:
+    """The rule of `certified_shield`, not yet verified."""
     least = np.broadcast_to(least_risk(mdp).values, (len(stages), 1, mdp.n_states))
     tables = np.concatenate([stages, least], axis=1)
-    rule = base_rule(
+    return base_rule(
         mdp, TAILORED, tables=tables, vetoes=vetoes, first_branch=float(weight),
         threshold=float(allowance), steps=int(steps),
     )  # fmt: skip
-    details = {"certified": verify_certificate(mdp, tailored_certificate(rule), risk)}
-    return Shield(mdp, "tailored", "safe", risk, rule, steps, details)
 
 
 def tailored_certificate(rule: Rule) -> Certificate:

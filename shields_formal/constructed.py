@@ -11,7 +11,6 @@ from crackworld.jit import kernel
 from crackworld.rng import stream_keys
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Ints
-from shields_formal.classical import least_risk
 from shields_formal.episodes import Batch
 from shields_formal.extension import extend
 from shields_formal.rule import (
@@ -28,7 +27,7 @@ from shields_formal.rule import (
     note_query,
     step_problem,
 )
-from shields_formal.shield import Shield, base_rule, room_above_least
+from shields_formal.shield import Shield, base_rule, room_above_least, tree_value
 from shields_formal.simulation import AT_ONCE, Task, allowed_share, play
 from shields_formal.tree import with_room
 
@@ -77,7 +76,7 @@ def offline_from_agent(mdp: MDP, risk: float, task: Task, budget: int, seed: int
             shield.rule, runs = play(shield.rule, task, keys, AT_ONCE, task.steps)
             spent[0] += int(np.maximum(runs["queries"], 1).sum())
         else:
-            value = least_risk(mdp).start + float(shield.rule.tree.size[0]["excess"])
+            value = tree_value(mdp, shield.rule)
             curve.append(curve_point(shield.rule, task, spent[0], value, seed))
     shield.details = {"budget": f"{spent[0]:,} steps", "curve": curve}
     return shield

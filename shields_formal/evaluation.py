@@ -13,13 +13,12 @@ from mdp_export.derived import restricted
 from mdp_export.mdp import Floats
 from mdp_export.storm import storm_expectation
 from shields_formal import rule as rules
-from shields_formal.classical import least_risk
 from shields_formal.exact import Engine, check_engine, check_steps, engine_difference, solve
 from shields_formal.intervals import mean_interval, proportion_interval
 from shields_formal.occupancy import occupancy
 from shields_formal.policies import Policy, policy_table
 from shields_formal.product import Product, build_product
-from shields_formal.shield import Proposals, Shield, check_proposals
+from shields_formal.shield import Proposals, Shield, check_proposals, tree_value
 from shields_formal.simulation import AFTER_EPISODE, Task, allowed_share, play, task_of
 from shields_formal.sweeps import Sweeps
 from shields_formal.tree import copied
@@ -209,6 +208,7 @@ def _check_worst_case(
         task = task_of(mdp, np.empty((0, mdp.n_actions)), drawn, 1)
         return build_product(rule, task, any_agent=True)
 
+    single = None
     if rule.tag in (rules.DELTA, rules.DELTA_PLUS):
         # A threshold mostly lets some agent fail for certain. Single actions show that on the
         # graph, where a solver could spend minutes on states that do not matter.
@@ -217,7 +217,7 @@ def _check_worst_case(
             result.record("exact", worst_case_risk=1)
             result.certified_by = "graph"
             return
-    worst = _risk(shield, product(drawn), engine, result)
+    worst = _risk(shield, single if single and drawn else product(drawn), engine, result)
     result.record("exact", worst_case_risk=worst)
     result.certified_by = engine
     promised = shield.risk or 0.0
@@ -239,7 +239,7 @@ def _simulate(shield: Shield, task: Task, final: Floats, keys: Any, result: Eval
             parts.append(played)
             result.curve.append({
                 "steps": int(sum(one["queries"].sum() for one in parts)),
-                "risk": least_risk(mdp).start + float(rule.tree.size[0]["excess"]),
+                "risk": tree_value(mdp, rule),
                 "allowed_ratio": allowed_share(played),
             })  # fmt: skip
         runs = np.concatenate(parts)

@@ -20,7 +20,7 @@ from shields_formal.evaluation import SIMULATED_KINDS
 from shields_formal.extension import revalue
 from shields_formal.policies import Policy, policy_table
 from shields_formal.product import build_product
-from shields_formal.shield import Shield, room_above_least
+from shields_formal.shield import Shield, room_above_least, tree_value
 from shields_formal.simulation import task_of
 from shields_formal.tree import (
     NO_CHOICE,
@@ -72,8 +72,8 @@ def _bounds(*shields: Shield) -> list[float]:
 
 def shield_value(shield: Shield) -> float:
     """The greatest probability of reaching a bad state among the policies that it allows."""
-    (tree,) = _trees(shield)
-    return least_risk(shield.mdp).start + float(tree.size[0]["excess"])
+    _trees(shield)  # refuses a kind that is not in the lattice
+    return tree_value(shield.mdp, shield.rule)
 
 
 def join(first: Shield, second: Shield) -> Shield:

@@ -17,7 +17,7 @@ def occupancy(mdp: MDP, policy: Policy, steps: int) -> tuple[Floats, Floats]:
     """The expected visits to each state at times 0 to `steps - 1`, and the distribution after."""
     check_steps(steps, "steps")
     sweeps, table = Sweeps(mdp), policy_table(mdp, policy)
-    mass, spare, visits = sweeps.start(), np.zeros(mdp.n_states), np.zeros(mdp.n_states)
+    mass, spare, visits = mdp.start_distribution(), np.zeros(mdp.n_states), np.zeros(mdp.n_states)
     floor = LOST_MASS / (mdp.n_states * max(steps, 1))
     for step in range(steps):
         if not _tally(mass, visits, spare, mdp.absorbing, floor):

@@ -60,7 +60,7 @@ def base_rule(mdp: MDP, tag: int, **fields: Any) -> Rule:
         tag=tag,
         t=mdp.transitions,
         bad=mdp.bad,
-        start_weight=np.bincount(mdp.starts, mdp.start_weights, mdp.n_states).astype(np.float64),
+        start_weight=mdp.start_distribution(),
         gap=least.gap,
         least=least.values,
         greatest=np.empty(0),
@@ -71,6 +71,11 @@ def base_rule(mdp: MDP, tag: int, **fields: Any) -> Rule:
         first_branch=1.0,
         steps=0,
     )._replace(**fields)
+
+
+def tree_value(mdp: MDP, rule: Rule) -> float:
+    """The worst-case risk under a rule's history tree."""
+    return least_risk(mdp).start + float(rule.tree.size[0]["excess"])
 
 
 def room_above_least(mdp: MDP, risk: float) -> float:

@@ -11,10 +11,10 @@ import numpy as np
 from crackworld.rng import stream_keys
 from mdp_export.derived import induced_chain
 from mdp_export.mdp import Floats, Mask
-from shields_formal.certified import certified_shield
+from shields_formal.certified import certified_shield, tailored_rule
 from shields_formal.lagrangian import Planner
 from shields_formal.plans import Plan, best_mixture, bisect_price
-from shields_formal.rule import CLASSICAL, TAILORED, Rule
+from shields_formal.rule import CLASSICAL
 from shields_formal.shield import Shield, base_rule
 from shields_formal.simulation import allowed_share, play
 from shields_formal.tree import Records
@@ -33,16 +33,8 @@ def stationary_shield(planner: Planner, risk: float, target: float, seed: int) -
     mdp, task, least = planner.mdp, planner.task, planner.least
     keys = stream_keys(seed, "tailoring", TRIAL_STEPS // task.steps + 100)
 
-    def rule_of(draft: Draft) -> Rule:
-        values, vetoes, weight, allowance = draft
-        return base_rule(
-            mdp, TAILORED, tables=np.array([(table, least.values) for table in values]),
-            vetoes=np.array(vetoes)[:, None], first_branch=float(weight),
-            threshold=float(allowance), steps=task.steps,
-        )  # fmt: skip
-
     def trial(draft: Draft) -> Records:
-        return play(rule_of(draft), task, keys)[1]
+        return play(tailored_rule(mdp, task.steps, *_stacked(draft)), task, keys)[1]
 
     best: Draft = ([least.values], [~least.safe.T], 1, 0)
     reached = allowed_share(play(base_rule(mdp, CLASSICAL), task, keys)[1])
@@ -53,9 +45,13 @@ def stationary_shield(planner: Planner, risk: float, target: float, seed: int) -
     for draft in drafts:
         if (share := allowed_share(trial(draft))) > reached:
             best, reached = draft, share
-    values, vetoes, weight, allowance = best
-    stages, barred = np.array(values)[:, None], np.array(vetoes, order="C")[:, None]
-    return certified_shield(mdp, risk, task.steps, stages, barred, weight, allowance)
+    return certified_shield(mdp, risk, task.steps, *_stacked(best))
+
+
+def _stacked(draft: Draft) -> tuple[Floats, Mask, float, float]:
+    """The draft with its tables as arrays of one stage."""
+    values, vetoes, weight, allowance = draft
+    return np.array(values)[:, None], np.array(vetoes, order="C")[:, None], weight, allowance
 
 
 def _even_allowance(planner: Planner, target: float, rate: float) -> Draft:

@@ -66,11 +66,6 @@ class Sweeps:
         push(self.form, mass, by_action(policy), out)
         return out
 
-    def start(self) -> Floats:
-        """The start distribution, over all states."""
-        mdp = self.mdp
-        return np.asarray(np.bincount(mdp.starts, mdp.start_weights, mdp.n_states), np.float64)
-
 
 @kernel
 def _each(form: Form, low: int, high: int, values: Floats, fill: float, out: Floats) -> None:

@@ -25,8 +25,6 @@ class Tracker(Protocol):
 
 
 def tracker_for(env: gym.Env[Any, Any], mdp: MDP, state_of: StateOf | None) -> Tracker:
-    if isinstance(mdp, CrackworldMDP) and mdp.rounding:
-        raise InputError("A shield needs Crackworld's lossless model, not one on a coarser grid.")
     if state_of is not None:
         return FunctionTracker(mdp, state_of)
     if isinstance(mdp, CrackworldMDP):

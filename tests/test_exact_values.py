@@ -47,7 +47,7 @@ def test_reference_values(engine, column, policy):
 def test_reference_outcomes_on_the_full_map():
     mdp = load_task(DATA / "full.map")
     sweeps, policy = Sweeps(mdp), np.full((mdp.n_states, 5), 0.2, order="F")
-    mass = sweeps.start()
+    mass = mdp.start_distribution()
     for _ in range(500):
         mass = sweeps.push(mass, policy)
     assert mass[-3:] == pytest.approx([0.316400072, 0.654458164, 0.029117975], abs=1e-9)
