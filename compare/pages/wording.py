@@ -51,12 +51,15 @@ def marked(value: Any, method: str | None, digits: int = 3) -> str:
 
     >>> marked(0.0124, "bound"), marked(0.9996, "simulated"), marked(0.5, "exact")
     ('≤0.013', '≈0.9996', '0.500')
+    >>> marked(0.00078, "lower bound")
+    '≥7e-04'
     """
     if value is None or method not in MARKS:
         return shown(value, digits)
     if method in ("bound", "lower bound"):
         value = outwards(value, upper=method == "bound")
-    text = shown(value, digits)
+    too_small = method == "lower bound" and 0 < value < 10.0**-digits  # `shown` may round it up
+    text = f"{value:.0e}" if too_small else shown(value, digits)
     if MARKS[method] and text.startswith(">"):
         text = f"{math.floor(value * 10 ** (digits + 1)) / 10 ** (digits + 1)}"
     return MARKS[method] + text
