@@ -24,7 +24,6 @@ Indices = NDArray[np.intp]
 BATTERY_BINS = 100
 TILE_SHIFT, X_SHIFT, Y_SHIFT, BATTERY_SHIFT = 3, 5, 15, 25
 ACTION_MASK, TILE_MASK, SIDE_MASK = 7, 3, 1023
-NO_ACTION = 7
 FAILED, SUCCEEDED = 0, 1 << TILE_SHIFT
 """The observations of the two endings, with up to seven actions."""
 RUNNING = 1 << BATTERY_SHIFT
@@ -146,9 +145,8 @@ def steps_to_failure(history: Record, steps: ArrayLike, episodes: ArrayLike) -> 
             np.isin(history.outcome, (Outcome.FAIL_BATTERY, Outcome.FAIL_DAMAGE))
         )
         step = history.length[episode].astype(np.intp)
-    span = 2.0 * len(
-        history.action
-    )  # so that a failure in a later episode is further than this one's end
+    # A failure in a later episode must lie further ahead than this one's end.
+    span = 2.0 * len(history.action)
     failures, now = np.append(episode * span + step, np.inf), np.multiply(episodes, span) + steps
     left = failures[failures.searchsorted(now)] - now
     return np.where(left < len(history.action), left, np.inf)

@@ -28,7 +28,7 @@ from shields_learned import (
     train,
 )
 from shields_learned.controllers import refining
-from shields_learned.frames import NO_ACTION, windows
+from shields_learned.frames import ACTION_MASK, windows
 from shields_learned.planner import score_actions
 
 EPISODES = 50_000
@@ -141,7 +141,8 @@ def test_at_the_longest_memoryless_window_the_past_changes_no_decision():
     learned = train(world, SETTINGS.model_copy(update={"iterations": 1}))
     history = simulate(world, LiveController(learned, world, Rule(), 30), 30).history
     past = windows(history, *decision_points(history), learned.history_length)
-    bare, keys = np.tile(past[-1] | NO_ACTION, (len(past), 1)), np.arange(past.shape[1], dtype="u8")
+    bare = np.tile(past[-1] | ACTION_MASK, (len(past), 1))
+    keys = np.arange(past.shape[1], dtype="u8")
     live, frozen = (score_actions(learned, world.settings, [Rule()], w, keys) for w in (past, bare))
     assert np.array_equal(live, frozen)
 

@@ -61,23 +61,16 @@ class Windows(Decisions):
     damage: Ints
 
     @classmethod
-    def of(
-        cls,
-        episodes: Episodes,
-        max_steps: int,
-        horizons: Sequence[int],
-        only: ArrayLike | None = None,
-    ) -> Self:
-        """The windows that at least one horizon keeps, of all episodes or `only` of some."""
+    def of(cls, episodes: Episodes, max_steps: int, horizons: Sequence[int]) -> Self:
+        """The windows that at least one horizon keeps."""
         if max(horizons) > max_steps:
             raise InputError(
                 f"max_steps = {max_steps} is below the horizon {max(horizons)}, so no prediction "
                 "can be checked. Raise max_steps."
             )
         seen = episodes.history
-        chosen = np.arange(len(seen.length)) if only is None else np.asarray(only)
-        lengths = np.minimum(seen.length[chosen], max_steps - min(horizons) + 1)
-        episode = chosen.repeat(lengths).astype(np.int64)
+        lengths = np.minimum(seen.length, max_steps - min(horizons) + 1)
+        episode = np.arange(len(lengths), dtype=np.int64).repeat(lengths)
         step = np.arange(len(episode)) - (lengths.cumsum() - lengths).repeat(lengths)
         failed = np.isin(seen.outcome, (Outcome.FAIL_BATTERY, Outcome.FAIL_DAMAGE))
         cell, battery, damage = (
