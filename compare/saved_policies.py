@@ -12,9 +12,8 @@ from compare.exact_values import check_out, save_columns, state_columns
 from compare.tables import read_policy
 from compare.tables.columns import Layout, name_columns, spellings
 from compare.tables.formats import read_table
-from compare.tables.states import states_of
+from compare.tables.states import actions_of, check_enabled, states_of
 from crackworld import InputError
-from crackworld.settings import suggestion
 from crackworld.support.files import StrPath
 from mdp_export import MDP
 from shields_formal.policies import BY_STEP, Policy
@@ -87,21 +86,10 @@ def read_schedule(path: StrPath, mdp: MDP) -> Schedule:
     """
     layout = Layout((_clock(mdp), "action"))
     table = name_columns(read_table(path, spellings(mdp, layout)), mdp, layout)
-    numbers = {str(number): number for number in range(mdp.n_actions)}
-    numbers |= {name: number for number, name in enumerate(mdp.actions)}
-
-    def decode(text: str) -> int:
-        if text not in numbers:
-            raise ValueError(f"which the model does not have. {suggestion(text, mdp.actions)}")
-        return numbers[text]
-
     state, left = states_of(table, mdp), table.whole(_clock(mdp), MAX_HORIZON)
-    action = table.decoded("action", decode).astype(np.int64)
+    action = actions_of(table, mdp)
     table.check(left < 1, lambda _: "an action needs at least one step left.")
-    table.check(
-        ~mdp.enabled[state, action],
-        lambda row: f"{mdp.actions[action[row]]} is disabled in {mdp.state_name(state[row])}.",
-    )
+    check_enabled(table, mdp, state, action)
     _, first = np.unique(left * mdp.n_states + state, return_index=True)
     table.check(
         np.bincount(first, minlength=len(state)) == 0,
