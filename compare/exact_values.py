@@ -17,7 +17,7 @@ from compare.tables.table import UserTable
 from crackworld import InputError
 from crackworld.settings import suggestion
 from crackworld.support.files import StrPath, atomic_path, check_output
-from mdp_export import MDP, CrackworldMDP
+from mdp_export import MDP
 from mdp_export.limits import require_memory
 from mdp_export.mdp import Floats, Ints
 from shields_formal.policies import Policy
@@ -45,7 +45,7 @@ def parse_horizons(texts: Sequence[str]) -> list[Horizon]:
 
 def parse_state(text: str, mdp: MDP) -> UserTable:
     """One row from `X,Y,BATTERY,DAMAGE`, from `NAME=VALUE,...`, or from a state's number."""
-    cells, lattice = text.strip("() ").split(","), isinstance(mdp, CrackworldMDP)
+    cells, lattice = text.strip("() ").split(","), mdp.lattice is not None
     if all("=" in cell for cell in cells):
         pairs = [(name.strip(), value) for name, _, value in (c.partition("=") for c in cells)]
         columns = variable_columns(mdp)
@@ -114,7 +114,7 @@ def exact_rows(
     if not tables:
         means = {name: table @ mdp.start_weights[:, None] for name, table in values.items()}
         return rows_of([{"state": "start"}], horizons, means)
-    if isinstance(mdp, CrackworldMDP):
+    if mdp.lattice is not None:
         points = [
             point_of(table) if "x" in table else mdp.coordinates(number)
             for table, number in zip(tables, numbers, strict=True)

@@ -20,6 +20,7 @@ from mdp_export.limits import require_memory
 from mdp_export.mdp import Floats, Ints, Mask
 from mdp_export.observations import leaves
 from shields_formal import policy_table
+from shields_formal.sampled.counts import branch_keys
 from shields_formal.verify.sampling import move
 from shields_learned.environment import OUTCOMES, Actor, Places
 from shields_learned.frames import ENDED, Frames, Trajectories, decision_points, numbered_frames
@@ -83,7 +84,7 @@ class TaskEnvironment:
         self.goal = mdp.labels.get("goal", np.zeros(mdp.n_states, bool))
         t = mdp.transitions
         choice = np.repeat(np.arange(len(t.action)), np.diff(t.row_ptr))
-        self._keys = choice * mdp.n_states + t.target  # of the transitions, rising
+        self._keys = branch_keys(mdp)
         self.seeks, self.rewards = self._paid(choice)
 
         shown = np.hstack([_values(mdp)[self.live], mdp.enabled[self.live]], dtype=np.float32) + 0

@@ -89,6 +89,12 @@ def remembers_steps(wrapper: gym.Wrapper[Any, Any, Any, Any]) -> bool:
     return not isinstance(wrapper, gym.ObservationWrapper) or bool(authors - plain)
 
 
+def may_change_observations(wrapper: gym.Wrapper[Any, Any, Any, Any]) -> bool:
+    """Whether a wrapper may show something other than the environment inside it does."""
+    other_space = wrapper.observation_space != wrapper.env.observation_space
+    return other_space or Effect.OBSERVATIONS in effect_of(wrapper)
+
+
 def may_renumber(wrapper: gym.Wrapper[Any, Any, Any, Any]) -> bool:
     """Whether an action's number may mean another action inside this wrapper."""
     if wrapper.action_space != wrapper.env.action_space:

@@ -8,7 +8,7 @@ import numpy as np
 
 from crackworld import InputError
 from mdp_export.gridworld.model import CrackworldMDP
-from mdp_export.importing.gym_layers import Effect, effect_of, remembers_steps, wrappers_of
+from mdp_export.importing.gym_layers import may_change_observations, remembers_steps, wrappers_of
 from mdp_export.mdp import MDP
 from mdp_export.observations import Observations, hashable
 
@@ -17,19 +17,14 @@ def viewed(mdp: MDP, env: gym.Env[Any, Any]) -> MDP:
     """A model that was just made, with the observations of `env`, which are found on first use."""
     if _changing(env):
         mdp.see(lambda: _through(env, mdp))
-    elif not isinstance(mdp, CrackworldMDP):
+    elif mdp.lattice is None:
         mdp.see(mdp.numbered_observations())
     return mdp
 
 
 def _changing(env: gym.Env[Any, Any]) -> list[Any]:
     """The wrappers that may change observations, from the inside out."""
-    return [
-        wrapper
-        for wrapper in reversed(wrappers_of(env))
-        if Effect.OBSERVATIONS in effect_of(wrapper)
-        or wrapper.observation_space != wrapper.env.observation_space
-    ]
+    return list(filter(may_change_observations, reversed(wrappers_of(env))))
 
 
 def _through(env: gym.Env[Any, Any], mdp: MDP) -> Observations:

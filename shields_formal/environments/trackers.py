@@ -10,7 +10,7 @@ from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 
 from crackworld import CrackworldEnv, InputError
 from mdp_export import MDP, CrackworldMDP
-from mdp_export.importing.gym_layers import Effect, Trust, effect_of, wrappers_of
+from mdp_export.importing.gym_layers import Trust, may_change_observations, wrappers_of
 from mdp_export.keys import Key
 from shields_formal.claims import Claim
 from shields_formal.environments.matching import NO_GUARANTEE
@@ -120,12 +120,7 @@ class TableTracker:
                 f"The observations are {base.observation_space}, not the numbers of the "
                 f"{numbers.n:,} states of {mdp.name}. Give state_of."
             )
-        self.hiding = [
-            type(wrapper).__name__
-            for wrapper in wrappers_of(env)
-            if Effect.OBSERVATIONS in effect_of(wrapper)
-            or wrapper.observation_space != wrapper.env.observation_space
-        ]
+        self.hiding = [type(w).__name__ for w in wrappers_of(env) if may_change_observations(w)]
         known = isinstance(base, FrozenLakeEnv | CliffWalkingEnv | TaxiEnv)
         self.base: Any = base if known or self.hiding else None
         if mdp.origin is not None and mdp.entered is None:
