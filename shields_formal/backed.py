@@ -120,11 +120,9 @@ class _BackedBatch(Batch):
         *,
         check: bool = True,
     ) -> None:
-        options = {} if check else {"check": False}  # a user's batch need not know the option
-        self._back.advance(actions, states, rows, **options)
+        self._back.advance(actions, states, rows, check=check)
         self._front.overrule(actions, rows)
-        options |= {"check": False} if self._any_successor else {}
-        self._front.advance(actions, states, rows, **options)
+        self._front.advance(actions, states, rows, check=check and not self._any_successor)
         self._steps[self._rows(rows)[0]] += 1
 
     def end(self, rows: ArrayLike | None = None) -> None:
