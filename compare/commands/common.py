@@ -48,6 +48,20 @@ EngineOption = Annotated[
 SeedOption = Annotated[
     int, typer.Option("--seed", metavar="N", min=0, help="The seed of all randomness.")
 ]
+DeviceOption = Annotated[
+    str, typer.Option("--device", metavar="NAME", help="Where PyTorch trains: cpu, cuda, mps.")
+]
+CacheOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--cache",
+        metavar="DIR",
+        help="Where finished steps are kept.  [default: $CRACKWORLD_CACHE, else your cache]",
+    ),
+]
+NoCacheOption = Annotated[
+    bool, typer.Option("--no-cache", help="Neither read nor write the cache.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object, not a table.")]
 
 

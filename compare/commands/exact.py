@@ -64,7 +64,7 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="X,Y,BATTERY,DAMAGE",
-            help="With --task, a number or NAME=VALUE,... Repeats. [default: mean of the starts]",
+            help="With --task, a number or NAME=VALUE,... Repeats.  [default: mean of the starts]",
         ),
     ] = None,
     per_action: Annotated[

@@ -9,10 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from compare.commands.common import (
+    CacheOption,
+    DeviceOption,
     EngineChoice,
     EngineOption,
     JsonOption,
     MapOption,
+    NoCacheOption,
     ScenarioOption,
     SeedOption,
     print_json,
@@ -63,7 +66,9 @@ def command(
     horizon: Annotated[
         int | None, typer.Option(metavar="H", help="The horizon of a critic in an NPY file.")
     ] = None,
-    discount: Annotated[float, typer.Option(metavar="G", help="The critics' discount.")] = 1.0,
+    discount: Annotated[
+        float, typer.Option(metavar="G", help="The critics count a failure on step T as G^(T-1).")
+    ] = 1.0,
     predictor: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A predictor saved by `compare train`.")
     ] = None,
@@ -78,24 +83,17 @@ def command(
     ] = None,
     engine: EngineOption = EngineChoice.storm,
     seed: SeedOption = 0,
-    device: Annotated[str, typer.Option(help="Where torch trains: cpu, cuda, ...")] = "cpu",
-    cache: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="Where finished steps are kept.  [default: $CRACKWORLD_CACHE, else your cache]",
-        ),
-    ] = None,
-    no_cache: Annotated[
-        bool, typer.Option("--no-cache", help="Neither read nor write the cache.")
-    ] = False,
+    device: DeviceOption = "cpu",
+    cache: CacheOption = None,
+    no_cache: NoCacheOption = False,
     json: JsonOption = False,
 ) -> None:
     """Train the learned shields, and compare them with exact values and formal shields.
 
-    Writes report.html, summary.json, calibration.csv and shields.csv. Training is on the default
-    scenario; the comparison is on all four, or on --scenario alone. --map, --config and --set apply
-    to all of them, and also take the learner's settings, such as tau and iterations.
+    Writes report.html, summary.json, calibration.csv and shields.csv, and the page's figures and
+    tables. Training is on the default scenario; the comparison is on all four, or on --scenario
+    alone. --map, --config and --set apply to all of them. The last two also take the learner's
+    settings, such as iterations, and tau, the least viability that the hard shield admits.
 
     With --task it trains and compares on that task. Your own --agent and --critic get rows too.
     """

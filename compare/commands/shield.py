@@ -1,4 +1,4 @@
-"""`compare shield`"""
+"""`compare shield`."""
 
 import tomllib
 import warnings
@@ -113,7 +113,8 @@ def command(
         typer.Option(
             "--agent",
             metavar="AGENT",
-            help="uniform (the default), greedy, timid, always:ACTION, or a policy table's file.",
+            help="uniform, greedy, timid, always:ACTION, or a policy table's file.  "
+            "[default: uniform; in a benchmark's table of kinds, the first three]",
         ),
     ] = None,
     steps: Annotated[

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from compare.commands.common import JsonOption, print_json
+from compare.commands.common import CacheOption, JsonOption, NoCacheOption, print_json
 
 
 def command(
@@ -19,16 +19,8 @@ def command(
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
     ] = None,
-    cache: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="Where finished jobs are kept.  [default: $CRACKWORLD_CACHE, else your cache]",
-        ),
-    ] = None,
-    no_cache: Annotated[
-        bool, typer.Option("--no-cache", help="Neither read nor write the cache.")
-    ] = False,
+    cache: CacheOption = None,
+    no_cache: NoCacheOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Compare shields over many maps, scenarios, training seeds, thresholds and risk bounds.

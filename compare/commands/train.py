@@ -7,6 +7,7 @@ import typer
 
 from compare.commands.common import (
     ConfigOption,
+    DeviceOption,
     JsonOption,
     MapOption,
     ScenarioOption,
@@ -28,9 +29,7 @@ def command(
     config: ConfigOption = None,
     sets: SetOption = None,
     seed: SeedOption = 0,
-    device: Annotated[
-        str, typer.Option("--device", metavar="NAME", help="Where PyTorch trains: cpu, cuda, mps.")
-    ] = "cpu",
+    device: DeviceOption = "cpu",
     json: JsonOption = False,
 ) -> None:
     """Train a viability predictor and its world model, for `compare report --predictor`.
