@@ -145,6 +145,15 @@ def test_bad_input_is_refused_before_any_work(options, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_critic_that_cannot_be_scored_is_refused_before_any_work(tmp_path):
+    rows = "".join(f"{state},2,0.1,0.2\n" for state in range(5))
+    (critic := tmp_path / "wide.csv").write_text(f"state,horizon,risk_careful,risk_quick\n{rows}")
+    cache = Cache(tmp_path / "cache")
+    with pytest.raises(InputError, match=r"a column risk.*drop its horizon"):
+        task_report(hike(), tmp_path, critics=[critic], settings=TASK, cache=cache, **FAST)
+    assert list(tmp_path.iterdir()) == [critic]
+
+
 def test_options_of_a_task_and_of_crackworld_do_not_mix():
     assert "for Crackworld" in refusal("report", "--task", "corridor", "--preset", "quick")
     assert "go with --task" in refusal("report", "--task", "shift_mud", "--steps", 9)

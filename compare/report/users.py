@@ -15,10 +15,11 @@ from compare.controllers import PLANNER, controller
 from compare.diagnosis.ground_truth import HeldOut
 from compare.results.rows import Row, Tables, labelled
 from compare.running.shield import EPISODES, build_shield, evaluation_row, refusal
-from compare.tables import read_critic, read_policy
+from compare.tables import read_critic, read_policy, read_predictions
 from compare.tables.columns import CRITIC, read_named
 from compare.tables.formats import holds_arrays, read_arrays
 from crackworld import InputError
+from crackworld.support.files import StrPath
 from mdp_export import MDP
 from mdp_export.mdp import Floats
 from shields_formal import (
@@ -58,11 +59,8 @@ class Supplied:
     discount: float = 1.0
 
     def __post_init__(self) -> None:
-        if not _named(self.critics) and (self.threshold, self.horizon, self.discount) != (
-            None,
-            None,
-            1,
-        ):
+        described = (self.threshold, self.horizon, self.discount) != (None, None, 1)
+        if not _named(self.critics) and described:
             raise InputError("--threshold, --horizon and --discount describe a --critic. Give one.")
 
     def __bool__(self) -> bool:
@@ -133,15 +131,25 @@ def _read_critic(
     critic: Any
     if _is_file(given):
         critic, horizons = read_critic(given, mdp), None
-        if "horizon" not in read_named(given, mdp, CRITIC):
-            if horizon is not None or discount < 1:
-                raise InputError(f"To score {given}, give it a column horizon, which may hold inf.")
+        if "horizon" in read_named(given, mdp, CRITIC):
+            _check_scorable(given, mdp)
+        elif horizon is not None or discount < 1:
+            raise InputError(f"To score {given}, give it a column horizon, which may hold inf.")
+        else:
             given = None
     else:
         critic, horizons = given if isinstance(given, Critic) else Critic(given), [horizon]
         given = critic if horizon or discount < 1 else None
     shield = make_shield(mdp, "threshold", critic=critic, threshold=threshold)
     return UserCritic(name, shield, threshold, given, horizons, discount)
+
+
+def _check_scorable(path: StrPath, mdp: MDP) -> None:
+    """A shield takes tables that `calibrate` does not, such as one over some of the variables."""
+    try:
+        read_predictions(path, mdp)
+    except InputError as error:
+        raise InputError(f"{error} To leave this critic unscored, drop its horizon.") from None
 
 
 def critic_tables(
