@@ -10,7 +10,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from test_simulators import play, risk
+from simulated_envs import play, risk
 
 from crackworld import InputError
 from mdp_export import Layouts, export_model, from_gymnasium, load_task, make_environment

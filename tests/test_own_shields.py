@@ -1,29 +1,21 @@
-"""A user's shield, masked agents and backed shields, against plain NumPy; and broken shields."""
+"""A user's shield, masked agents and backed shields, against plain NumPy."""
 
 import warnings
 from collections import defaultdict
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from mask_shields import MODES, STEPS, Lax, Opaque, Tables, front_of, random_masks, seeded
 from shield_oracle import build, detour, fork, random_agent, random_model
 
 from crackworld import InputError
-from mdp_export import from_arrays
 from shields_formal import (
-    CATALOGUE,
     KINDS,
     Agent,
     BackedShield,
-    BrokenShield,
-    Certificate,
-    CertificateError,
-    MaskBatch,
     MaskShield,
-    Shield,
     check_shield,
     evaluate,
     failure_path,
@@ -31,50 +23,12 @@ from shields_formal import (
     make_shield,
     save_shield,
     shield_from_mask,
-    verify_certificate,
     worst_case_risk,
 )
 from shields_formal.values import exact
 
 pytestmark = pytest.mark.filterwarnings("ignore::mdp_export.ModelWarning")
-MODES, STEPS = ("distribution", "action", "masked"), 4
 MEASURES = ("risk_within_steps", "allowed_ratio", "expected_return")
-seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
-
-
-class Tables(MaskShield):
-    """The memory is the last action, and picks one of the masks [memory, state, action]."""
-
-    def __init__(self, mdp, masks):
-        self.mdp, self.masks = mdp, masks
-
-    def first_memory(self, state):
-        return 0
-
-    def allowed(self, state, memory):
-        return self.masks[memory, state]
-
-    def next_memory(self, memory, state, action, next_state):
-        return action % len(self.masks)
-
-
-class Opaque(Shield):
-    """Hides what a shield is made of, so that only its `batch` can serve."""
-
-    def __init__(self, inner):
-        self.mdp, self.batch, self.proposals = inner.mdp, inner.batch, inner.proposals
-        self.guarantee, self.risk = inner.guarantee, inner.risk
-
-    def batch(self, states, seed=None):
-        raise AssertionError
-
-
-def random_masks(model, seed, memories):
-    rng = np.random.default_rng(seed)
-    masks = (rng.random((memories, *model.enabled.shape)) < 0.5) & model.enabled
-    masks |= model.hot[model.enabled.argmax(axis=1)].astype(bool) & ~masks.any(axis=2)[..., None]
-    masks[:, model.absorbing] = model.enabled[model.absorbing]
-    return masks
 
 
 def within(row, mask):
@@ -119,10 +73,6 @@ def measured(shield, agent, mode, **options):
         shield, agent, STEPS, proposals=mode, engine="sweep", reward=reward, **options
     )
     return [getattr(result, name) for name in MEASURES]
-
-
-def front_of(model, masks):
-    return shield_from_mask(model.mdp, masks[0]) if len(masks) == 1 else Tables(model.mdp, masks)
 
 
 def covers(simulated, truths):
@@ -230,112 +180,6 @@ def test_a_memory_that_is_no_key_is_simulated_and_a_claim_is_no_bound():
     assert check_shield(shield, 3, episodes=100).verdict == "not refuted"
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_passes_the_check(kind):
-    model = random_model(5)
-    shield = build(model, kind, model.risk_at(0.3), STEPS, "action")
-    verdict = check_shield(shield, STEPS, episodes=200, engine="sweep").verdict
-    assert (
-        verdict
-        == {"safe": "proved", "permissive": "not refuted", "none": "nothing claimed"}[
-            shield.guarantee
-        ]
-    )
-
-
-class Lax(MaskShield):
-    guarantee, risk = "safe", 0.2
-
-    def allowed(self, state, memory):
-        return [True, True]
-
-
-class Strict(MaskShield):
-    guarantee, risk = "permissive", 0.2
-
-    def allowed(self, state, memory):
-        return [True, False]
-
-
-class Sharing(MaskShield):
-    calls = 0
-
-    def allowed(self, state, memory):
-        self.calls += 1
-        return [True, self.calls > 10]
-
-
-def altered(**methods):
-    """A shield that blocks action 1, but whose batch has these methods."""
-    methods.setdefault("allowed", lambda self, rows: np.tile([True, False], (len(rows), 1)))
-    batch = type("Altered", (MaskBatch,), methods)
-    begin = {"batch": lambda self, states, seed=None: batch(self.mdp, states, seed)}
-    shield = type("Custom", (Shield,), begin)()
-    shield.mdp = fork().mdp
-    return shield
-
-
-def answering(answer):
-    return type("Fixed", (MaskShield,), {"allowed": lambda *_: answer})(fork().mdp)
-
-
-@pytest.mark.parametrize(
-    ("make", "fault"),
-    [
-        (object, "lacks mdp"),
-        (lambda: Lax(fork().mdp), "admits a risk of 1.0, above its bound 0.2"),
-        (lambda: Opaque(Lax(fork().mdp)), "reached a bad state in"),
-        (lambda: Strict(fork().mdp), "claims to be permissive"),
-        (lambda: Sharing(fork().mdp), "share their memory"),
-        (lambda: answering([False, False]), "allows no action in state 0"),
-        (lambda: answering([0.3, 0.7]), "2 Booleans"),
-        (lambda: replace(make_shield(fork().mdp), risk=None), "needs a `risk`"),
-        (lambda: altered(fallback=lambda self, rows, d, mask: d), "its mask blocks"),
-        (lambda: altered(fallback=lambda self, rows, d, mask: d * mask), "plays no distribution"),
-        (lambda: altered(advance=lambda *_: None), "lost track"),
-    ],
-)
-def test_the_check_catches_a_broken_shield(make, fault):
-    with pytest.raises(BrokenShield, match=fault):
-        check_shield(make(), 3, episodes=200, engine="sweep")
-
-
-@seeded
-@given(st.integers(0, 15), st.integers(0, 99), st.integers(1, 3))
-def test_the_failure_path_is_the_likeliest_that_passes(number, seed, memories):
-    model = random_model(number)
-    masks = random_masks(model, seed, memories)
-    best = {(s, 0): model.start[s] for s in model.starts}
-    for _ in range(model.n * memories):
-        for (s, memory), chance in list(best.items()):
-            for action, to, p in [] if model.bad[s] else model.steps_from(s, masks[memory, s]):
-                key = to, action % memories
-                best[key] = max(best.get(key, 0), chance * p)
-    likeliest = max([p for (s, _), p in best.items() if model.bad[s]], default=None)
-    path = failure_path(front_of(model, masks))
-    assert (path and path.probability) == pytest.approx(likeliest)
-    if path:
-        chance, memory = model.start[path.states[0]], 0
-        for s, name, to in zip(path.states, path.actions, path.states[1:], strict=False):
-            action = model.mdp.actions.index(name)
-            chance, memory = (
-                chance * masks[memory, s, action] * model.p[s, action, to],
-                action % memories,
-            )
-        assert chance == pytest.approx(likeliest) and model.bad[path.states[-1]]
-
-
-def test_the_failure_path_of_a_shield_that_is_no_table():
-    path = failure_path(make_shield(detour().mdp, "delta-plus", 0.3))  # the .5 gamble is blocked
-    assert (path.states, path.probability) == ((0, 1, 4), pytest.approx(0.25))
-    assert str(path).splitlines() == [
-        f"state 0: {path.actions[0]}",
-        f"state 1: {path.actions[1]}",
-        "state 4: bad",
-    ]
-    assert [path.mdp.actions.index(name) for name in path.actions] == [0, 1]
-
-
 def test_a_mask_and_a_backed_pair_come_back_from_a_file(tmp_path):
     model = random_model(0)
     front = shield_from_mask(model.mdp, random_masks(model, 3, 1)[0])
@@ -385,19 +229,3 @@ def test_a_memory_without_end_is_simulated(monkeypatch):
     masks = model.enabled[None]
     found = measured(Counting(model.mdp, masks), "uniform", "action", episodes=2000)
     assert covers(found, by_numpy(model, masks, model.uniform, "action"))
-
-
-def test_a_stage_of_a_certificate_lasts_whole_steps():
-    mdp = from_arrays([[[0, 0.05, 0.95]], [[0, 1, 0]], [[0, 0, 1]]], bad=[1], layout="state-first")
-    certificate = Certificate(np.array([[[0, 1, 0], [0.05, 1, 0]]]), repeat=1, allowance=0.05)
-    assert verify_certificate(mdp, certificate, 0.05) == pytest.approx(0.05)
-    with pytest.raises(CertificateError, match="repeat"):  # it would prove a risk of .0005
-        verify_certificate(mdp, replace(certificate, repeat=0.01), 0.05)
-
-
-def test_the_docs_give_each_kind_its_guarantee():
-    page = (Path(__file__).parent.parent / "docs" / "shields.md").read_text(encoding="utf-8")
-    assert all(f"| `{kind.name}` | {kind.guarantee} |" in page for kind in CATALOGUE.values())
-    model = random_model(0)
-    for name in KINDS:
-        assert build(model, name, model.risk_at(0.3)).guarantee == CATALOGUE[name].guarantee
