@@ -56,7 +56,7 @@ def _steps(path: Row) -> list[Row]:
     rows = [{"step": t} | {key: path[key][t] for key in COLUMNS} for t in range(path["steps"])]
     words, level = ENDINGS[path["cause"]]
     end = {"step": path["steps"], "action": f"fails: {words}", "exact": 0.0}
-    return [*rows, end | level | path.get("end", {})]
+    return [*rows, end | level]
 
 
 def _draw(panel: Panel, data: tuple[Map, Row], tau: float) -> None:
