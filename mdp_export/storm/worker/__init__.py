@@ -13,22 +13,24 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
+
+MODULES = {"convert": ".building"} | dict.fromkeys(("bounded", "unbounded", "rational"), ".solving")
+"""Where each operation is."""
 
 
 class Unavailable(Exception):
     """stormpy cannot be imported."""
 
 
-def operations() -> dict[str, Callable[..., Any]]:
+def operation_named(name: str) -> Callable[..., Any]:
+    """Only what the operation needs is imported: building a model takes no NumPy."""
     try:
         import stormpy  # noqa: F401
     except Exception as error:
         raise Unavailable(f"{type(error).__name__}: {error}") from None
-    from .building import convert
-    from .solving import bounded, rational, unbounded
-
-    return {"bounded": bounded, "unbounded": unbounded, "rational": rational, "convert": convert}
+    return getattr(import_module(MODULES[name], __name__), name)
 
 
 def main() -> None:
@@ -46,7 +48,7 @@ def main() -> None:
     while True:
         request, started = json.loads(requests.get()), time.monotonic()
         try:
-            operation = operations()[request["operation"]]
+            operation = operation_named(request["operation"])
             started = time.monotonic()  # the first request also pays for the imports
             answer = {"result": operation(**request["arguments"])}
         except Exception as error:
