@@ -214,3 +214,25 @@ def test_unlabelled_choices_are_named_after_their_commands(folder, monkeypatch):
     with pytest.warns(ModelWarning, match="too many commands"):
         plain = load_model(folder / "walk.prism", "top", "p=0.5")
     assert plain.fingerprint == named_by_position(mdp).fingerprint
+
+
+@pytest.mark.parametrize("copy", ["", "module n = m [s=t, done=over] endmodule"])
+def test_commands_that_share_a_label_in_storm_keep_their_own_names(tmp_path, copy):
+    """Command n ends its module with probability n / 100, by which its choices are known."""
+    guards = ["s=2", "s=0", "s=0 & s<2", "s=1 | s=2", "s=1", "!s=1", "s=2 & s=2", "s=1 & false"]
+    commands = "".join(
+        f"[] {guard} & !done -> {n}/100:(done'=true) + 1-{n}/100:(s'=mod(s+1,3));\n"
+        for n, guard in enumerate((f"({guard})" for guard in guards), 1)
+    )
+    text = f"mdp module m s:[0..2]; done:bool; {commands} endmodule {copy}"
+    mdp = load_model(saved(tmp_path, f"{text} rewards [] true : 3; endrewards"), "done",
+                     allow_deadlocks=True)  # fmt: skip
+    t, names = mdp.transitions, np.array(mdp.actions)[mdp.transitions.action]
+    numbers = np.rint(100 * np.minimum.reduceat(t.probability, t.row_ptr[:-1])).astype(int)
+    moved = mdp.variables["s"][t.target] != mdp.variables["s"][t.owners()].repeat(
+        np.diff(t.row_ptr)
+    )
+    modules = np.where(np.logical_or.reduceat(moved, t.row_ptr[:-1]), "m", "n")
+    expected = [f"{m}.{n}" if n < 100 else "unnamed" for m, n in zip(modules, numbers, strict=True)]
+    assert names.tolist() == expected and len(set(expected)) == (15 if copy else 8)
+    assert mdp.rewards["default"] == pytest.approx(3 * (names != "unnamed"))

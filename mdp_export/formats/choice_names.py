@@ -12,13 +12,15 @@ from crackworld.support.errors import InputError
 from mdp_export import limits
 from mdp_export.importing.checks import Draft, ModelWarning, name_actions
 from mdp_export.mdp import MDP, Floats, Ints
-from mdp_export.storm.worker.program import COMMAND, OWN
+from mdp_export.storm.worker.program import COMMAND, OWN, Shared
 
 BY_COMMAND = re.compile(r".+\.\d+(#\d+)?")
 
 
-def name_commands(d: Draft, edges: list[str]) -> None:
-    """Decode the marks that the worker has put on commands, or on the JANI `edges` of this list."""
+def name_commands(d: Draft, commands: list[Shared], edges: list[str]) -> None:
+    """Decode the marks that the worker has put on these PRISM `commands` or JANI `edges`."""
+    if commands:
+        _tell_apart(d, commands)
     marked = [COMMAND in name for name in d.actions]
     if COMMAND in d.rewards:
         number = sum(d.rewards.pop(COMMAND).values(), np.zeros(len(d.action))).round().astype(int)
@@ -31,6 +33,22 @@ def name_commands(d: Draft, edges: list[str]) -> None:
         message = f"{d.name} has too many commands to name, so they are unnamed, unnamed#2, ..."
         warnings.warn(message, ModelWarning, stacklevel=3)
         d.actions = ["" if mark else name for name, mark in zip(d.actions, marked, strict=True)]
+
+
+def _tell_apart(d: Draft, shared: list[Shared]) -> None:
+    """Give each choice the mark of its own command, where several commands had one label."""
+    owner = np.arange(d.n_states, dtype=np.int32).repeat(np.diff(d.state_ptr))
+    codes = {label: code for code, label in enumerate(d.actions)}
+    for label, variable, commands in shared:
+        if label not in codes or (label and len(commands) == 1):
+            continue
+        choices = np.flatnonzero(d.action == codes[label])
+        if not label:  # a deadlock's self-loop comes from no command
+            choices = choices[~d.labels["deadlock"][owner[choices]]]
+        values, marks = zip(*commands, strict=True)
+        which = np.searchsorted(values, d.variables[variable][owner[choices]]) if variable else 0
+        d.action[choices] = len(d.actions) + which
+        d.actions += marks
 
 
 def named_by_position(mdp: MDP) -> MDP | None:

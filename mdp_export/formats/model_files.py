@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -175,7 +177,8 @@ def _through_storm(file: Path, kind: str, constants: dict[str, str]) -> Draft:
     if kind == "drn":
         check_drn(text, file.name)
         commented, notes.rewards = read_variables(text), reward_names(text)
-    with storm_folder() as folder:
+    with storm_folder() as folder, ThreadPoolExecutor(1) as meanwhile:
+        meanwhile.submit(import_module, "scipy.sparse.csgraph")  # for the checks; it takes 0.1 s
         # Storm cannot read a byte-order mark, so it gets a clean copy.
         source, built = folder / f"model.{kind}", folder / "model.umb"
         source.write_text(text, encoding="utf-8")
@@ -191,7 +194,7 @@ def _through_storm(file: Path, kind: str, constants: dict[str, str]) -> Draft:
             and (values.any() or not name.startswith("_loc_"))
         }
     if kind in PROGRAMS:
-        name_commands(draft, facts.pop("edges", []))
+        name_commands(draft, facts.pop("commands", []), facts.pop("edges", []))
     Notes(**facts).restore(draft)
     notes.restore(draft)
     return draft

@@ -15,7 +15,8 @@ from .arithmetic import (
     op,
 )
 from .prism_expressions import PREDICATES, NoExpression, Parser, spell, split_tokens
-from .program import COMMAND, OWN, STORMS_NAMES, Prepared
+from .prism_labels import label_commands
+from .program import OWN, STORMS_NAMES, Prepared
 
 STORMS_KEYWORDS = {"ma", "ctmdp", "smg", "pta", "pomdp", "floor", "ceil", *PREDICATES}
 """Storm lets nothing have these names."""
@@ -44,9 +45,10 @@ def prepare_prism(text: str, constants: dict[str, str]) -> Prepared:
     facts = {"partially_observable": _drop_observations(tokens), "rewards": _name_rewards(tokens)}
     as_written = joined()
     gaps, tokens = split_tokens(as_written)
-    _mend(tokens, constants)
+    found = {one.first: one for one in _expressions(tokens)}
+    _mend(tokens, found, constants)
     if not {"dtmc", "probabilistic"} & set(tokens):
-        _label_commands(tokens)
+        facts["commands"] = label_commands(tokens, {i: one.tree for i, one in found.items()})
     return Prepared(joined(), as_written, facts)
 
 
@@ -89,37 +91,6 @@ def _name_rewards(tokens: list[str]) -> list[str]:
     return [name.strip('"') for name in after.values()]
 
 
-def _label_commands(tokens: list[str]) -> None:
-    """Give each unlabelled command a label of its own, and that label the rewards of `[]`.
-
-    No other module has the label, so Storm builds the same choices in the same order.
-    """
-    numbers: dict[str, list[int]] = {}  # by module, its unlabelled commands
-    block, count, paid = "", 0, []
-    for i, token in enumerate(tokens):
-        if token == "module" and tokens[i + 2] == "=":
-            name, base = tokens[i + 1], tokens[i + 3]
-            numbers[name] = numbers.get(base, [])
-            tokens[i + 4] += "".join(
-                f"{base}{COMMAND}{n}={name}{COMMAND}{n}, " for n in numbers[name]
-            )
-        elif token == "module":
-            block, count = tokens[i + 1], 0
-        elif token == "endmodule":
-            block = ""
-        elif token == "[" and block and tokens[i - 1] != ":":
-            count += 1
-            if tokens[i + 1] == "]":
-                numbers.setdefault(block, []).append(count)
-                tokens[i] += f"{block}{COMMAND}{count}"
-        elif token == "[" and tokens[i + 1] == "]" and ";" in tokens[i:]:
-            paid.append(i)
-    labels = [f"{name}{COMMAND}{n}" for name, some in numbers.items() for n in some]
-    for i in paid if labels else ():
-        item = " ".join(tokens[i + 1 : tokens.index(";", i) + 1])
-        tokens[i] = "".join(f"[{label}{item} " for label in labels[1:]) + f"[{labels[0]}"
-
-
 def _expressions(tokens: list[str]) -> Iterator[Found]:
     """Every outermost expression. Names in declarations count too, and nothing changes them."""
     i = 0
@@ -140,9 +111,8 @@ def _expressions(tokens: list[str]) -> Iterator[Found]:
         i += 1
 
 
-def _mend(tokens: list[str], constants: dict[str, str]) -> None:
+def _mend(tokens: list[str], found: dict[int, Found], constants: dict[str, str]) -> None:
     """Rewrite the expressions that need it, and declare the twins that they then use."""
-    found = {one.first: one for one in _expressions(tokens)}
     given, definitions, reals = given_values(constants), {}, []
     ends: dict[str, tuple[int, str]] = {}  # where each declaration ends, and how it starts
     for i, token in enumerate(tokens):

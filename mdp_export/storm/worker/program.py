@@ -9,6 +9,15 @@ COMMAND = "unlabelled__command_"
 STORMS_NAMES = {"init", "deadlock", "out_of_bounds", "unexplored", "_OutOfBoundsBit"}
 
 
+class Shared(NamedTuple):
+    """The unlabelled PRISM commands that Storm knows by one label, which may be the empty one."""
+
+    label: str
+    variable: str | None
+    commands: list[tuple[int, str]]
+    """In rising order, the variable's values, each with the mark of the command that needs it."""
+
+
 class Prepared(NamedTuple):
     text: str
     """What Storm builds."""
