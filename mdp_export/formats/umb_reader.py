@@ -17,6 +17,9 @@ from mdp_export.importing.checks import Draft
 from mdp_export.limits import check_size, require_memory
 from mdp_export.mdp import Floats, Ints, Mask
 
+PIECE = 2**18
+"""The bytes read at once. tarfile makes a copy of each piece, which should stay in the cache."""
+
 
 def read_umb(path: Path, name: str) -> Draft:
     """Read a UMB file, compressed or not, without Storm. Messages call it `name`."""
@@ -55,8 +58,10 @@ class _Members:
 
     def array(self, member: str, dtype: str, length: int) -> NDArray[Any]:
         values = np.zeros(length, dtype)
-        if member in self.present and self._open(member).readinto(values) != values.nbytes:
-            raise ValueError(f"{member} is too short")
+        if member in self.present:
+            file, raw = self._open(member), values.view(np.uint8)
+            if sum(file.readinto(raw[i : i + PIECE]) for i in range(0, len(raw), PIECE)) < len(raw):
+                raise ValueError(f"{member} is too short")
         return values
 
     def pointers(self, member: str, length: int) -> Ints:

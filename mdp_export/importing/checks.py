@@ -23,6 +23,8 @@ ROW_TOLERANCE = 1e-9
 """A row whose sum is this close to 1 is divided by its sum. Any other row is refused."""
 SINGLE_ROW_TOLERANCE = 1e-6
 """The same, for arrays in single precision."""
+ROUNDING = 5e-16
+"""A row whose sum is this close to 1 keeps its bits, so an export reads back as it was."""
 UNNAMED = "unnamed"
 
 
@@ -108,15 +110,15 @@ def check_rows(d: Draft) -> None:
     single = d.probability.dtype in (np.float32, np.float16)
     d.probability = d.probability.astype(np.float64, copy=False)
     sums = np.add.reduceat(d.probability, d.row_ptr[:-1])
-    error = np.abs(sums - 1)
-    if (wrong := error > (SINGLE_ROW_TOLERANCE if single else ROW_TOLERANCE)).any():
-        choice = int(wrong.argmax())
+    error = max(sums.max() - 1, 1 - sums.min())
+    if error > (tolerance := SINGLE_ROW_TOLERANCE if single else ROW_TOLERANCE):
+        choice = int((np.abs(sums - 1) > tolerance).argmax())
         d.refuse_choice(
             choice, f"has probabilities that sum to {round(sums[choice], 20):.12g}, not 1."
         )
-    # Rows that are right to rounding keep their bits, so an export reads back as it was.
-    if (off := error > 5e-16).any():
-        d.probability = d.probability / np.where(off, sums, 1).repeat(np.diff(d.row_ptr))
+    if error > ROUNDING:
+        sums[np.abs(sums - 1) <= ROUNDING] = 1
+        d.probability = d.probability / sums.repeat(np.diff(d.row_ptr))
     if not len(d.starts):
         raise InputError(f"{d.name} has no initial state.")
 
@@ -124,14 +126,12 @@ def check_rows(d: Draft) -> None:
 def name_actions(d: Draft) -> None:
     """Name a state's repeats apart: `a`, `a#2`. Order as in `action_order`, then as they occur."""
     names, action = np.unique([name or UNNAMED for name in d.actions], return_inverse=True)
-    codes, place = action[d.action], np.arange(len(d.action))
+    codes = action[d.action]
     if len(codes) > d.n_states:
-        key = np.repeat(np.arange(d.n_states) * len(names), np.diff(d.state_ptr)) + codes
-        order = np.argsort(key, kind="stable")
-        if (repeats := np.diff(key[order], prepend=-1) == 0).any():
-            codes[order] += (place - np.maximum.accumulate(place * ~repeats)) * len(names)
+        choices, earlier = _repeats(d.state_ptr, codes, len(names))
+        codes[choices] += earlier * len(names)
     first = np.full(codes.max() + 1, len(codes))
-    np.minimum.at(first, codes, place)
+    np.minimum.at(first, codes, np.arange(len(codes)))
     used = np.argsort(first)[: (first < len(codes)).sum()]
     number = np.zeros(len(first), np.int32)
     number[used] = np.arange(len(used))
@@ -146,6 +146,16 @@ def name_actions(d: Draft) -> None:
         places = {name: i for i, name in enumerate(dict.fromkeys(d.action_order + d.actions))}
         d.action = np.array([places[name] for name in d.actions], np.int32)[d.action]
         d.actions = list(places)
+
+
+def _repeats(state_ptr: Ints, codes: Ints, n_codes: int) -> tuple[Ints, Ints]:
+    """The choices whose code has occurred before in their state, and how often it has."""
+    key = np.arange(0, (len(state_ptr) - 1) * n_codes, n_codes).repeat(np.diff(state_ptr))
+    key += codes
+    order = np.argsort(key, kind="stable")
+    key.sort(kind="stable")
+    places = np.flatnonzero(key[1:] == key[:-1]) + 1
+    return order[places], places - key.searchsorted(key[places])
 
 
 def state_mask(d: Draft, states: Any, what: str) -> Mask:
