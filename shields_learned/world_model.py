@@ -24,6 +24,7 @@ from shields_learned.frames import (
 )
 
 Words = NDArray[np.uint64]
+Halves = NDArray[np.uint32]
 Earned = NDArray[np.float32]
 
 
@@ -159,77 +160,72 @@ class WorldModel:
         if earned is None:
             earned = np.zeros(trace.shape[1] if len(sampler.rewards) else 0, np.float32)
         later = continuation or self.uniform
-        noise, state = np.empty((lanes * depth + 1) // 2, np.uint64), np.empty(lanes, np.uint32)
+        noise = np.empty((lanes * depth + 1) // 2, np.uint64)
         _roll(
             sampler, later.rows.ravel(), later.rows.shape[1], later.slots, states, now,
-            self.offered(now), keys, depth, noise, noise.view(np.uint32), state, trace, earned,
+            self.offered(now), keys, depth, noise, noise.view(np.uint32),
+            np.empty(lanes, np.uint64), np.empty(lanes, np.uint32), trace, earned,
         )  # fmt: skip
         return trace
 
 
 @inner
 def _roll(
-    sampler: Sampler,
-    later: Words,
-    n_slots: int,
-    count: NDArray[np.uint8],
-    states: Indices,
-    now: Frames,
-    offered: NDArray[np.bool_],
-    keys: Words,
-    depth: int,
-    noise: Words,
-    draws: NDArray[np.uint32],
-    state: NDArray[np.uint32],
-    trace: Frames,
-    earned: Earned,
-) -> None:
+    sampler: Sampler, later: Words, n_slots: int, count: NDArray[np.uint8], states: Indices,
+    now: Frames, offered: NDArray[np.bool_], keys: Words, depth: int, noise: Words, draws: Halves,
+    words: Words, places: Halves, trace: Frames, earned: Earned,
+) -> None:  # fmt: skip
     """All rollouts of a decision advance together, so that their look-ups overlap.
 
-    `noise`, its halves `draws`, and `state` are room for one decision.
+    Look-ups and arithmetic take turns in short loops, of which the arithmetic ones vectorise.
+    `noise`, its halves `draws`, `words` and `places` are room for one decision.
     """
-    u64, u32 = np.uint64, np.uint32
-    half, low = u64(32), u64(0xFFFFFFFF)
-    n_actions, slots = sampler.rows.shape[1], u64(n_slots)
-    lanes, rollouts, entries = len(state), len(state) // n_actions, sampler.entries
-    rewards = sampler.rewards
+    u64, u32, half = np.uint64, np.uint32, np.uint64(32)
+    n_actions, slots, lanes = sampler.rows.shape[1], u32(n_slots), len(words)
+    rollouts, entries, rewards = lanes // n_actions, sampler.entries, sampler.rewards
+    unkept = depth - len(trace)
     for i in range(len(states)):
-        key, gain = keys[i], earned[i * lanes :]
-        for j in range(len(noise)):
+        key, state, here = keys[i], states[i], now[i]
+        skipped = max(unkept, 0) if state < 0 else 0
+        for j in range(u64(skipped * lanes // 2), u64(len(noise))):
             noise[j] = bits(key, j)
-        for step in range(depth):
-            # Steps before the kept ones all write to the first row.
-            out = trace[max(len(trace) - depth + step, 0), i * lanes :]
-            draw = draws[step * lanes :]
-            if states[i] < 0:  # never seen: every action stays in place
-                for j in range(lanes):
-                    out[j] = now[i] | u32(u64(draw[j]) * u64(n_actions) >> half)
-                    if step == 0:
-                        out[j] = now[i] | u32(j // rollouts)
-            elif step == 0:
-                for action in range(n_actions):
-                    row = sampler.rows[states[i], action]
-                    for j in range(action * rollouts, (action + 1) * rollouts):
-                        at = (row >> half) + (u64(draw[j]) * (row & low) >> half)
-                        state[j], out[j] = u32(entries[at]), u32(entries[at] >> half)
-                        if len(rewards):
-                            gain[j] += rewards[at]
-            elif len(rewards):  # as below, with rewards and a count of actions for each state
-                for action in range(n_actions):
-                    first, last = u64(action * rollouts), u64((action + 1) * rollouts)
-                    if not offered[i, action]:
-                        out[first:last] = now[i]
-                        continue
-                    for k in range(first, last):
-                        scaled = u64(draw[k]) * u64(count[state[k]])
-                        row = later[u64(state[k]) * slots + (scaled >> half)]
-                        at = (row >> half) + ((scaled & low) * (row & low) >> half)
-                        entry = entries[at]
-                        state[k], out[k] = u32(entry), u32(entry >> half)
-                        gain[k] += rewards[at]
-            else:
-                for j in range(lanes):
-                    scaled = u64(draw[j]) * slots  # picks the action; its fraction, the successor
-                    row = later[u64(state[j]) * slots + (scaled >> half)]
-                    entry = entries[(row >> half) + ((scaled & low) * (row & low) >> half)]
-                    state[j], out[j] = u32(entry), u32(entry >> half)
+        action = 0
+        while action < n_actions:
+            first, rolled = action * rollouts, offered[i, action]
+            while action < n_actions and offered[i, action] == rolled:
+                row = sampler.rows[state, action]
+                for j in range(u64(action * rollouts), u64((action + 1) * rollouts)):
+                    words[j] = row
+                action += 1
+            size = action * rollouts - first
+            word, gain = words[first:], earned[i * lanes + first :]
+            for step in range(skipped, depth):
+                out, draw = (
+                    trace[max(step - unkept, 0), i * lanes + first :],
+                    draws[step * lanes + first :],
+                )
+                if state < 0 or not rolled:  # never seen, or not offered: it stays in place
+                    for j in range(size):
+                        out[j] = here | u32(u64(draw[j]) * u64(u32(n_actions)) >> half)
+                    for j in range(0 if step else size):
+                        out[j] = here | u32((first + j) // rollouts)
+                    continue
+                if step:  # a draw picks the action, and the fraction that is left, the successor
+                    if len(rewards):
+                        for j in range(size):
+                            scaled = u64(draw[j]) * u64(count[u32(word[j])])
+                            places[j], draw[j] = u32(word[j]) * slots + (scaled >> half), scaled
+                    else:
+                        for j in range(size):
+                            scaled = u64(draw[j]) * u64(slots)
+                            places[j], draw[j] = u32(word[j]) * slots + (scaled >> half), scaled
+                    for j in range(size):
+                        word[j] = later[places[j]]
+                for j in range(size):
+                    places[j] = (word[j] >> half) + (u64(draw[j]) * u64(u32(word[j])) >> half)
+                for j in range(size):
+                    word[j] = entries[places[j]]
+                for j in range(size if len(rewards) else 0):
+                    gain[j] += rewards[places[j]]
+                for j in range(size if step >= unkept else 0):
+                    out[j] = word[j] >> half
