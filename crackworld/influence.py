@@ -4,7 +4,6 @@ By the policy gradient theorem, the derivative of P(ending) by `table[observatio
 expected sum, over an episode's visits to the observation, of Q: the probability of that ending
 after that action. Visits are simulated here, and Q comes from backward induction over the steps
 left, with damage interpolated between a few levels. The result guides sampling, and is no figure.
-Every successor comes from the simulator's `transition`.
 """
 
 from typing import NamedTuple
@@ -13,19 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crackworld.maps import Tile
-from crackworld.rules import WAIT, Dynamics, Outcome, outcome_of, transition
+from crackworld.rules import SLIPS, WAIT, Dynamics, outcome_of, successors
 from crackworld.simulator import simulate, table_controller
 from crackworld.support.jit import inner
 from crackworld.world import World
 
 Floats = NDArray[np.float64]
 Ticks = NDArray[np.int32]
+Index = NDArray[np.uint32]
 Values = NDArray[np.float32]
-"""1 + P(ending), as [cell, battery ticks, lane]. The 1 keeps slow subnormal numbers away."""
+"""1 + P(ending), as [place, lane]. The 1 keeps slow subnormal numbers away.
+
+A place is a cell and battery ticks, and a lane is a damage level and an ending."""
 
 LEVELS = 16
 ENDINGS = 3  # success and the two failures, in the order of `Outcome`; the rest is timeout
-SLIPS = WAIT + 1  # the first branch that is a slip
 LANES = ENDINGS * LEVELS
 SETTLED = 0.02
 """Backward induction stops once no probability can move by more than this in the steps left."""
@@ -38,11 +39,14 @@ class Influence(NamedTuple):
 
 
 class _Grid(NamedTuple):
-    """Each damage tick as a mixture of two neighbouring levels."""
+    """Where steps lead, with each damage tick as a mixture of two neighbouring levels."""
 
-    ticks: NDArray[np.int64]  # [level]
-    below: NDArray[np.int64]  # [tick] -> level
-    weight: Floats  # [tick]: the share of the next level
+    after: Index  # [place, branch] -> place
+    kind: Index  # [place]: its tile, twice, plus 1 unless its battery is empty
+    outcome: NDArray[np.int8]  # [kind, damage] on entering such a place with that damage
+    lane: Index  # [kind, damage] -> the first lane of the lower level after entering
+    weight: Values  # [kind, damage]: the share of the upper level
+    ticks: Index  # [level]
     slip: Values  # [lane]: the probability of slipping
 
 
@@ -51,103 +55,95 @@ def influence(world: World, table: Floats, episodes: int, seed: int) -> Influenc
     rules, steps = world.rules, world.settings.max_steps
     episodes = min(episodes, MOST_RECORDED_STEPS // steps)
     played = simulate(world, table_controller(table, episodes, seed), episodes, seed)
-    seen, grid = played.history, _grid(rules.damage_max)
-    visits, gradient = np.zeros(table.shape[:2]), np.zeros((*table.shape, ENDINGS + 1))
-    values, entering = np.ones((2, *visits.shape, LANES), np.float32)
-    shares, settled, longest = table.astype(np.float32), False, seen.length.max()
-    after = np.zeros((*visits.shape, SLIPS + WAIT), np.int32)
-    _successors(rules, after)
+    seen, grid, (*shape, actions) = played.history, _grid(rules), table.shape
+    shares, settled = table.reshape(-1, actions).astype(np.float32), False
+    visits, sums = np.zeros(len(shares)), np.zeros((len(shares), SLIPS + 1, ENDINGS))
+    values, earlier = np.ones((2, len(shares), LANES), np.float32)
+    row, longest = np.empty(LANES, np.float32), seen.length.max()
     for t in reversed(range(steps)):
         if t < longest:
-            alive = np.flatnonzero(seen.length > t)
-            cell, battery, damage = (c[t, alive] for c in (seen.cell, seen.battery, played.damage))
-            _add_visits(rules, grid, values, cell, battery, damage, visits, gradient)
+            states = seen.cell[t], seen.battery[t], played.damage[t]
+            _add_visits(rules, grid, values, np.flatnonzero(seen.length > t), *states, visits, sums)
         if not settled:
             before = values.copy() if t % 16 == 0 else None
-            _enter(rules, grid, values, entering)
-            _back_up(
-                after, rules.slip_count, grid.slip, shares, entering.reshape(-1, LANES), values
-            )
-            settled = before is not None and np.abs(values - before).max() * t < SETTLED
-    gradient[..., -1] = visits[..., None] - gradient.sum(axis=-1)
-    return Influence(visits / episodes, gradient / episodes)
+            _enter(grid, values, row)
+            _back_up(grid, rules.slip_count, shares, values, earlier)
+            values, earlier = earlier, values
+            if before is not None:
+                before -= values
+                settled = np.abs(before, out=before).max() * t < SETTLED
+    sums[:, :WAIT] += sums[:, SLIPS:]
+    gradient = np.dstack([sums[:, :actions], visits[:, None] - sums[:, :actions].sum(axis=-1)])
+    return Influence(
+        visits.reshape(shape) / episodes, gradient.reshape(*table.shape, -1) / episodes
+    )
 
 
-def _grid(damage_max: int) -> _Grid:
-    ticks = np.linspace(0, damage_max - 1, LEVELS).round().astype(np.int64)
-    place = np.interp(np.arange(damage_max), ticks, np.arange(LEVELS))
-    below = np.minimum(place.astype(np.int64), LEVELS - 2)
-    return _Grid(ticks, below, place - below, np.tile(ticks / damage_max, ENDINGS).astype("f4"))
+def _grid(rules: Dynamics) -> _Grid:
+    top, batteries = rules.damage_max, rules.battery_max + 1
+    ticks = np.linspace(0, top - 1, LEVELS).round().astype(np.uint32)
+    level = np.interp(rules.next_damage.repeat(2, axis=0), ticks, np.arange(LEVELS))
+    below = np.minimum(level.astype(np.uint32), LEVELS - 2)
+    grid = _Grid(
+        after=successors(rules),
+        kind=(2 * rules.tile[:, None] + (np.arange(batteries) > 0)).astype(np.uint32).ravel(),
+        outcome=np.zeros(level.shape, np.int8),
+        lane=below * ENDINGS,
+        weight=(level - below).astype(np.float32),
+        ticks=ticks,
+        slip=(ticks / top).repeat(ENDINGS).astype(np.float32),
+    )
+    _fill_outcomes(rules, grid.outcome)
+    return grid
 
 
 @inner
-def _value(grid: _Grid, lanes: Values, damage: int, outcome: int, ending: int) -> float:
-    """1 + P(ending) in a state, whose cell and battery have these `lanes`."""
-    if outcome != Outcome.RUNNING.value:
-        return 1.0 + (outcome == ending + 1)
-    lane = ending * LEVELS + grid.below[damage]
-    return float(lanes[lane] + grid.weight[damage] * (lanes[lane + 1] - lanes[lane]))
+def _fill_outcomes(rules: Dynamics, outcome: NDArray[np.int8]) -> None:
+    top = rules.damage_max
+    for kind in range(len(outcome)):
+        for damage in range(top + 1):
+            worn = rules.next_damage[kind // 2, damage]
+            outcome[kind, damage] = outcome_of(kind // 2, kind % 2, worn, top)
 
 
 @inner
-def _enter(rules: Dynamics, grid: _Grid, values: Values, entering: Values) -> None:
-    """The values on entering a cell: after the battery has changed, and before the damage has."""
-    for cell in range(len(values)):
-        tile = rules.tile[cell]
-        for battery in range(rules.battery_max + 1):
-            lanes, out = values[cell, battery], entering[cell, battery]
-            if battery and tile in (Tile.NORMAL.value, Tile.CHARGER.value):
-                for lane in range(len(out)):
-                    out[lane] = lanes[lane]
-                continue
+def _entered(grid: _Grid, values: Values, place: int, damage: int) -> tuple[np.float32, ...]:
+    """1 + P(ending) on entering a place: after the battery has changed, and before the damage."""
+    f32, u64, kind = np.float32, np.uint64, grid.kind[place]
+    outcome = grid.outcome[kind, damage]
+    if outcome:
+        return f32(1 + (outcome == 1)), f32(1 + (outcome == 2)), f32(1 + (outcome == 3))
+    lane, weight, v = u64(grid.lane[kind, damage]), grid.weight[kind, damage], values[place]
+    a, b, c = v[lane], v[lane + u64(1)], v[lane + u64(2)]
+    d, e, f = v[lane + u64(3)], v[lane + u64(4)], v[lane + u64(5)]
+    return a + weight * (d - a), b + weight * (e - b), c + weight * (f - c)
+
+
+@inner
+def _enter(grid: _Grid, values: Values, row: Values) -> None:
+    """Turn the values of being at each place into those of entering it."""
+    for place in range(np.uint64(len(values))):
+        if grid.kind[place] not in (2 * Tile.NORMAL.value + 1, 2 * Tile.CHARGER.value + 1):
             for level in range(LEVELS):
-                damage = rules.next_damage[tile, grid.ticks[level]]
-                outcome = outcome_of(tile, battery, damage, rules.damage_max)
-                for ending in range(ENDINGS):
-                    out[ending * LEVELS + level] = _value(grid, lanes, damage, outcome, ending)
+                at = ENDINGS * level
+                row[at], row[at + 1], row[at + 2] = _entered(grid, values, place, grid.ticks[level])
+            for lane in range(LANES):
+                values[place, lane] = row[lane]
 
 
 @inner
-def _branch(
-    rules: Dynamics, cell: int, battery: int, damage: int, branch: int
-) -> tuple[int, int, int, int]:
-    """`transition` for an action that holds its course or, from `SLIPS` on, for a slip."""
-    if branch < SLIPS:
-        return transition(rules, cell, battery, damage, branch, 1.0)
-    share = (branch - SLIPS + 0.5) / rules.slip_count[cell]
-    return transition(rules, cell, battery, damage, 0, share * damage / rules.damage_max)
-
-
-@inner
-def _successors(rules: Dynamics, out: Ticks) -> None:
-    """For each [cell, battery, branch], the row of the next cell and battery in the values."""
-    for cell in range(len(out)):
-        for battery in range(1, rules.battery_max + 1):
-            for branch in range(SLIPS + rules.slip_count[cell]):
-                offered = branch != WAIT or rules.move.shape[1] > WAIT
-                there, left, _, _ = _branch(
-                    rules, cell, battery, rules.damage_max, branch * offered
-                )
-                out[cell, battery, branch] = there * (rules.battery_max + 1) + left
-
-
-@inner
-def _back_up(
-    after: Ticks, slips: Ticks, slip: Values, table: Values, entering: Values, values: Values
-) -> None:
-    """One step of backward induction over the `_successors`, of which each cell has its `slips`.
+def _back_up(grid: _Grid, slips: Ticks, table: Values, entering: Values, values: Values) -> None:
+    """One step of backward induction, where each cell has its number of `slips`.
 
     Every successor is named, so that one vector loop adds them all.
     """
-    for cell in range(len(values)):
+    batteries, slip, after = len(values) // len(slips), grid.slip, grid.after
+    for cell in range(len(slips)):
         count = slips[cell]
         f1, f2, f3 = np.float32(count > 1), np.float32(count > 2), np.float32(count > 3)
-        for b in range(1, values.shape[1]):
-            (up, down, left, right), out, to = (
-                table[cell, b, :WAIT],
-                values[cell, b],
-                after[cell, b],
-            )
+        for place in range(np.uint64(cell * batteries + 1), np.uint64((cell + 1) * batteries)):
+            shares, out, to = table[place], values[place], after[place]
+            up, down, left, right = shares[0], shares[1], shares[2], shares[3]
             moving, stay = up + down + left + right, entering[to[WAIT]]
             waiting, each = np.float32(1) - moving, moving / np.float32(count)
             h0, h1, h2, h3 = entering[to[0]], entering[to[1]], entering[to[2]], entering[to[3]]
@@ -160,31 +156,22 @@ def _back_up(
 
 @inner
 def _add_visits(
-    rules: Dynamics,
-    grid: _Grid,
-    values: Values,
-    cells: Ticks,
-    batteries: Ticks,
-    damages: Ticks,
-    visits: Floats,
-    gradient: Floats,
-) -> None:
-    """Count one step's states, and add each action's Q, given the `values` of the next step."""
-    actions = gradient.shape[2]
-    for i in range(len(cells)):
-        cell, battery, damage = cells[i], batteries[i], damages[i]
-        slip, count = damage / rules.damage_max, rules.slip_count[cell]
-        out = gradient[cell, battery]
-        visits[cell, battery] += 1
-        # Each action where it holds its course, and then each slip, which all moves share.
-        for branch in range(actions + (count if damage else 0)):
-            held = branch < actions
-            which = branch if held else branch - actions + SLIPS
-            there, left, worn, outcome = _branch(rules, cell, battery, damage, which)
-            for ending in range(ENDINGS):
-                q = _value(grid, values[there, left], worn, outcome, ending) - 1
-                if held:
-                    out[branch, ending] += q if branch == WAIT else q * (1 - slip)
-                else:
-                    for move in range(WAIT):
-                        out[move, ending] += q * slip / count
+    rules: Dynamics, grid: _Grid, values: Values, alive: NDArray[np.intp], cells: Ticks,
+    batteries: Ticks, damages: Ticks, visits: Floats, sums: Floats,
+) -> None:  # fmt: skip
+    """Count one step's states, and add their Q, given the `values` of the next step.
+
+    `sums[place]` has each action where it holds its course, and then the slips, which moves share.
+    """
+    for e in alive:
+        place = np.uint64(cells[e] * (rules.battery_max + 1) + batteries[e])
+        damage, count = int(np.uint32(damages[e])), rules.slip_count[cells[e]]
+        slip = damage / rules.damage_max
+        visits[place] += 1
+        for branch in range(SLIPS + (count if damage else 0)):
+            a, b, c = _entered(grid, values, grid.after[place, branch], damage)
+            share = 1 - slip if branch < WAIT else 1.0 if branch == WAIT else slip / count
+            out = sums[place, min(branch, SLIPS)]
+            out[0] += share * (a - 1)
+            out[1] += share * (b - 1)
+            out[2] += share * (c - 1)

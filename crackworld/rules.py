@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from crackworld.maps import Map, Tile
 from crackworld.settings import MAX_LEVELS, Settings
 from crackworld.support.errors import InputError
-from crackworld.support.jit import kernel
+from crackworld.support.jit import inner, kernel
 
 ACTIONS = ("up", "down", "left", "right", "wait")
 WAIT = ACTIONS.index("wait")
 OFFSETS = ((0, -1), (0, 1), (-1, 0), (1, 0), (0, 0))
+SLIPS, BRANCHES = WAIT + 1, 2 * WAIT + 1
+"""A step takes one branch: its action if it holds its course, or else a slip, from `SLIPS` on."""
 
 BATTERY_KEYS = ("battery_start", "step_drain", "slip_extra_drain", "charger_amount")
 DAMAGE_KEYS = ("damage_start", "delta_damage_mud", "rho_repair")
@@ -138,18 +140,48 @@ def outcome_of(tile: int, battery: int, damage: int, damage_max: int) -> int:
 
 
 @kernel
+def branch_of(action: int, draw: float, damage: int, damage_max: int, slip_count: int) -> int:
+    """The branch that one uniform `draw` selects."""
+    scaled = draw * damage_max
+    if (action != WAIT) & (scaled < damage):  # given a slip, scaled / damage is again uniform
+        return SLIPS + min(int(scaled / damage * slip_count), slip_count - 1)
+    return action
+
+
+@kernel
+def _arrival(rules: Dynamics, cell: int, battery: int, branch: int) -> tuple[int, int]:
+    slipped = int(branch >= SLIPS)
+    cell = rules.slip[cell, branch - SLIPS] if slipped else rules.move[cell, branch]
+    return cell, rules.next_battery[rules.tile[cell], slipped, battery]
+
+
+@kernel
 def transition(
     rules: Dynamics, cell: int, battery: int, damage: int, action: int, draw: float
 ) -> tuple[int, int, int, int]:
     """One step, decided by one uniform `draw`: the next cell, battery, damage and outcome."""
-    scaled = draw * rules.damage_max
-    slipped = int(action != WAIT and scaled < damage)
-    if slipped:  # given a slip, scaled / damage is again uniform
-        count = rules.slip_count[cell]
-        cell = rules.slip[cell, min(int(scaled / damage * count), count - 1)]
-    else:
-        cell = rules.move[cell, action]
+    branch = branch_of(action, draw, damage, rules.damage_max, rules.slip_count[cell])
+    cell, battery = _arrival(rules, cell, battery, branch)
     tile = rules.tile[cell]
-    battery = rules.next_battery[tile, slipped, battery]
     damage = rules.next_damage[tile, damage]
     return cell, battery, damage, outcome_of(tile, battery, damage, rules.damage_max)
+
+
+def successors(rules: Dynamics) -> NDArray[np.uint32]:
+    """[place, branch] -> place, where a place is `cell * (battery_max + 1) + battery`.
+
+    A branch that cannot be taken leads to place 0.
+    """
+    after = np.zeros((len(rules.tile) * (rules.battery_max + 1), BRANCHES), np.uint32)
+    _fill_successors(rules, after)
+    return after
+
+
+@inner
+def _fill_successors(rules: Dynamics, after: NDArray[np.uint32]) -> None:
+    levels = rules.battery_max + 1
+    for place in range(len(after)):
+        for branch in range(SLIPS + rules.slip_count[place // levels]):
+            if branch != WAIT or rules.move.shape[1] > WAIT:
+                cell, battery = _arrival(rules, place // levels, place % levels, branch)
+                after[place, branch] = cell * levels + battery

@@ -118,8 +118,9 @@ class Simulator:
 
     def _observe_tiles(self) -> None:
         if self.world.settings.observe_tile:
-            cells = self._first_cell[self.running] + self.history.cell[self.time, self.running]
-            self.history.tile[self.time, self.running] = self._rules.tile[cells]
+            seen, running = self.history, self.running
+            cells = self._first_cell[running] + seen.cell[self.time][running]
+            seen.tile[self.time][running] = self._rules.tile.take(cells)
 
     def step(self, actions: ArrayLike) -> None:
         """Play one action in each episode of `running`."""
@@ -133,7 +134,7 @@ class Simulator:
             )
         if chosen.min() < 0 or chosen.max() >= count:
             raise InputError(f"Actions go from 0 to {count - 1}, got {np.unique(chosen)}.")
-        seen.action[self.time, self.running] = chosen
+        seen.action[self.time][self.running] = chosen
         _step(
             self._rules, self._keys, self._first_cell, self.running, self.time,
             seen.action, seen.cell, seen.battery, self.damage, seen.outcome,
@@ -203,10 +204,12 @@ def table_controller(table: ArrayLike, episodes: int, seed: int = 0) -> Controll
         seed: For its draws.
     """
     probabilities = np.asarray(table, np.float64)
+    by_place = probabilities.reshape(-1, probabilities.shape[-1])
     keys = stream_keys(seed, "actions", episodes)
 
     def control(history: History, t: int, running: NDArray[np.intp]) -> NDArray[np.int64]:
-        rows = probabilities[history.cell[t, running], history.battery[t, running]]
+        at = history.cell[t][running], history.battery[t][running]
+        rows = by_place.take(np.ravel_multi_index(at, probabilities.shape[:2]), axis=0)
         return draw_actions(rows, keys[running], t)
 
     return control
