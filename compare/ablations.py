@@ -5,6 +5,7 @@ controllers read the hidden damage, so they serve diagnosis only. The planner us
 too, so a last row shows what the true dynamics do for it without any shield.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from compare.diagnosis.deployed import Deployed, hard_rule, sample_maps
 from compare.results.rows import Row
 from compare.running.simulate import Tally, pooled_row, tally
 from crackworld import Dynamics, History, Outcome, Simulator, Tile, World
-from crackworld.rules import transition
+from crackworld.rules import BRANCHES, branch_of, outcome_of, successors
 from crackworld.support.jit import inner
 from crackworld.support.rng import bits
 from mdp_export import CrackworldMDP
@@ -42,6 +43,10 @@ from shields_learned.world_model import Words
 EPISODES_PER_MAP = 10
 ROLLOUTS_AT_ONCE = 5000
 Ticks = NDArray[np.int32]
+PLACE_SHIFT, KIND_SHIFT = 6, 3
+"""A place's word is `frame << 32 | place << PLACE_SHIFT | tile << KIND_SHIFT | slip count`.
+
+There is room for every place of a frozen table, which has at most `MAX_OBSERVATIONS`."""
 
 
 class Swap(NamedTuple):
@@ -128,10 +133,18 @@ class AblatedController(LiveController):
         rule = hard_rule(learned, gate=gate, scoring=scoring)
         super().__init__(learned, mdp.world, rule, damage.shape[1], seed)
         self.mdp, self.exact, self.swap, self.damage = mdp, exact, swap, damage
-        rules = mdp.rules
+
+    @cached_property
+    def _words(self) -> tuple[Words, Words]:
+        """The word of each [cell, battery], and of the successor of each place and branch."""
+        rules = self.mdp.rules
         cell, battery = np.indices((len(rules.tile), rules.battery_max + 1))
-        tile = rules.tile[cell] * self.task.observe_tile
-        self._seen = observations(cell, battery, tile, self.task.width, rules.battery_max)
+        tile, place = rules.tile[cell], np.arange(cell.size).reshape(cell.shape)
+        shown = tile * self.task.observe_tile
+        seen = observations(cell, battery, shown, self.task.width, rules.battery_max)
+        low = place << PLACE_SHIFT | tile << KIND_SHIFT | rules.slip_count[cell]
+        words = seen.astype(np.uint64) << 32 | low.astype(np.uint64)
+        return words, words.take(successors(rules).ravel())
 
     def score(
         self, history: History, t: int, episodes: Indices, keys: Words
@@ -139,33 +152,30 @@ class AblatedController(LiveController):
         if not (self.swap.exact_values or self.swap.true_dynamics):
             return super().score(history, t, episodes, keys)
         size = max(1, ROLLOUTS_AT_ONCE // (self.mdp.n_actions * self.learned.settings.rollouts))
-        parts = [
-            self._score(history, t, episodes[first : first + size], keys[first : first + size])
-            for first in range(0, len(episodes), size)
-        ]
-        returns, viability = np.concatenate(parts, axis=1)
+        past = windows(history, t, episodes, self.learned.history_length)
+        now = np.stack([one[t][episodes] for one in (history.cell, history.battery, self.damage)])
+        parts = (slice(first, first + size) for first in range(0, len(episodes), size))
+        scores = [self._score(past[:, part], now[:, part], keys[part]) for part in parts]
+        returns, viability = np.concatenate(scores, axis=1)
         return returns, viability
 
-    def _score(
-        self, history: History, t: int, episodes: Indices, keys: Words
-    ) -> tuple[Floats, Floats]:
+    def _score(self, past: Frames, now: Ticks, keys: Words) -> tuple[Floats, Floats]:
         learned, rules, length = self.learned, self.mdp.rules, self.learned.history_length
         depth, rollouts = learned.settings.depth, learned.settings.rollouts
         step, lanes = max(self.rule.judged_steps(depth), default=0), self.mdp.n_actions * rollouts
-        past = windows(history, t, episodes, length)
-        now = [column[t, episodes] for column in (history.cell, history.battery, self.damage)]
-        judged = np.repeat(now, lanes, axis=1)
+        judged = now.repeat(lanes, axis=1)
         if self.swap.true_dynamics:
             trace = np.empty((length + depth, judged.shape[1]), np.uint32)
             trace[:length] = past.repeat(lanes, axis=1)
-            state = judged.copy()
+            (words, after), (damage, at, played) = self._words, np.empty((3, lanes), np.uint32)
             _true_rollouts(
-                rules, self._seen, keys, rollouts, step, state, judged, trace[length - 1 :]
-            )
+                rules, after, words[now[0], now[1]], keys, step, np.empty(lanes, np.uint64),
+                damage, at, played, judged, trace[length - 1 :],
+            )  # fmt: skip
         else:
             trace = learned.model.imagine(past, keys, rollouts, depth, length + depth)
             _follow(rules, self.task.width, trace[length : length + step], judged)
-        shape = (len(episodes), self.mdp.n_actions)
+        shape = (len(keys), self.mdp.n_actions)
         returns = mean_returns(trace, depth, rollouts, self.task).reshape(shape)
         if self.swap.unshielded:
             return returns, np.full(shape, np.nan)
@@ -182,51 +192,56 @@ class AblatedController(LiveController):
 
 @inner
 def _true_rollouts(
-    rules: Dynamics,
-    seen: Frames,
-    keys: Words,
-    rollouts: int,
-    judged_step: int,
-    state: Ticks,
-    judged: Ticks,
-    trace: Frames,
-) -> None:
-    """Fill `trace[1:]` from `state[cell | battery | damage, rollout]`, and note a step's state."""
-    actions, u64 = rules.move.shape[1], np.uint64
-    lanes = actions * rollouts
-    for step in range(1, len(trace)):
-        before, out = trace[step - 1], trace[step]
-        for i in range(len(keys)):
-            for lane in range(lanes):
-                j = u64(i * lanes + lane)
-                if before[j] < RUNNING:
-                    out[j] = before[j]
-                    continue
-                noise = bits(keys[i], step * lanes + lane)
-                action = int(np.int64((noise >> u64(32)) * u64(actions) >> u64(32)))
-                action = lane // rollouts if step == 1 else action
-                cell, battery, damage, outcome = transition(
-                    rules, state[0, j], state[1, j], state[2, j], action, np.uint32(noise) / 2**32
-                )
-                state[0, j], state[1, j], state[2, j] = cell, battery, damage
+    rules: Dynamics, after: Words, starts: Words, keys: Words, judged_step: int, word: Words,
+    damage: Frames, at: Frames, played: Frames, state: Ticks, trace: Frames,
+) -> None:  # fmt: skip
+    """Fill `trace[1:]`, and move `state[cell | battery | damage, rollout]` to the judged step.
+
+    This is `transition` in short loops, of which all but the look-ups vectorise. The state of a
+    rollout that has ended means nothing. `word` to `played` are room for one decision.
+    """
+    u64, u32, half = np.uint64, np.uint32, np.uint64(32)
+    actions, lanes, top, worn = rules.move.shape[1], len(word), rules.damage_max, rules.next_damage
+    for i in range(len(keys)):
+        key, first = keys[i], i * lanes
+        for j in range(lanes):
+            word[j], damage[j], played[j] = starts[i], state[2, first], j // (lanes // actions)
+        for step in range(1, len(trace)):
+            before, out = trace[step - 1, first:], trace[step, first:]
+            for j in range(lanes):
+                noise, low = bits(key, step * lanes + j), int(np.int64(u32(word[j])))
+                action = u32((noise >> half) * u64(u32(actions)) >> half) if step > 1 else played[j]
+                branch = branch_of(int(action), u32(noise) / 2**32, damage[j], top, low & 7)
+                at[j], played[j] = (low >> PLACE_SHIFT) * BRANCHES + branch, action
+            for j in range(lanes):
+                there = after[at[j]]
+                word[j], damage[j] = there, worn[there >> u64(KIND_SHIFT) & u64(7), damage[j]]
+            for j in range(lanes):
+                frame, tile = int(u32(word[j] >> half)), int(np.int64(word[j])) >> KIND_SHIFT & 7
+                outcome = outcome_of(tile, frame >> BATTERY_SHIFT, damage[j], top)
                 ending = SUCCEEDED if outcome == Outcome.SUCCESS.value else FAILED
-                out[j] = (seen[cell, battery] if outcome == 0 else ending) | action
-        if step == judged_step:
-            for part in range(3):
-                for k in range(len(out)):
-                    judged[part, k] = state[part, k]
+                shown = (ending if outcome else frame) | played[j]
+                out[j] = before[j] if before[j] < RUNNING else shown
+            for j in range(lanes if step == judged_step else 0):
+                cell, battery = divmod(u32(word[j]) >> PLACE_SHIFT, rules.battery_max + 1)
+                state[0, first + j], state[1, first + j] = cell, battery
+                state[2, first + j] = damage[j]
 
 
 @inner
 def _follow(rules: Dynamics, width: int, trace: Frames, state: Ticks) -> None:
     """Move true states along imagined frames. Damage follows from the true tiles on the way."""
-    for frames in trace:
-        for j in range(len(frames)):
-            frame = int(np.int64(frames[j]))
-            cell = (frame >> Y_SHIFT & SIDE_MASK) * width + (frame >> X_SHIFT & SIDE_MASK)
-            if frame < RUNNING or state[2, j] >= rules.damage_max:
-                continue
-            if rules.tile[cell] != Tile.WALL.value:  # a model of other maps walks through walls
-                state[0, j] = cell
-            state[1, j] = max(1, (frame >> BATTERY_SHIFT) * rules.battery_max // BATTERY_BINS)
-            state[2, j] = rules.next_damage[rules.tile[state[0, j]], state[2, j]]
+    u32, tiles, worn, top = np.uint32, rules.tile, rules.next_damage, rules.damage_max
+    for j in range(trace.shape[1]):
+        cell, damage, level = u32(state[0, j]), u32(state[2, j]), -1
+        for step in range(len(trace)):
+            frame = int(np.int64(trace[step, j]))
+            if frame < RUNNING or damage >= top:
+                break
+            there = u32((frame >> Y_SHIFT & SIDE_MASK) * width + (frame >> X_SHIFT & SIDE_MASK))
+            if tiles[there] != Tile.WALL.value:  # a model of other maps walks through walls
+                cell = there
+            damage, level = u32(worn[u32(tiles[cell]), damage]), frame >> BATTERY_SHIFT
+        if level >= 0:
+            state[0, j], state[2, j] = cell, damage
+            state[1, j] = max(1, level * rules.battery_max // BATTERY_BINS)
