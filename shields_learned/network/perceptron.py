@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crackworld.support.jit import inner, kernel
-from shields_learned.network.lanes import LANES, add_product, any_set, load, spread, store
+from crackworld.support.lanes import SINGLES, add_product, any_set, load, spread, store, where
 
 Floats32 = NDArray[np.float32]
 Units = NDArray[np.uint64]
+LANES = SINGLES
+"""Inputs that go through the network together."""
 GROUP = 4
 """Units computed together: enough independent sums to keep the multipliers busy."""
 
@@ -77,18 +79,19 @@ def forward(network: Packed, room: Floats32, active: Units) -> int:
         floor, count = np.float32(0 if layer < layers - 1 else -np.inf), 0
         for unit in range(inputs):  # an input that is 0 in every lane adds nothing
             active[count] = unit
-            count += any_set(load(source, unit))
+            count += any_set(load(source, unit * LANES, LANES) != 0)
         for unit in range(0, network.sizes[layer + 1], GROUP):
             a, b, c, d = spread(w[at]), spread(w[at + 1]), spread(w[at + 2]), spread(w[at + 3])
             wa, wb, wc, wd = w[at + 4 :], w[at + 5 :], w[at + 6 :], w[at + 7 :]
             for index in range(count):
-                x, k = load(source, active[index]), active[index] * np.uint64(GROUP)
+                x = load(source, active[index] * np.uint64(LANES), LANES)
+                k = active[index] * np.uint64(GROUP)
                 a, b = add_product(a, wa[k], x), add_product(b, wb[k], x)
                 c, d = add_product(c, wc[k], x), add_product(d, wd[k], x)
-            store(target, unit, a, floor)
-            store(target, unit + 1, b, floor)
-            store(target, unit + 2, c, floor)
-            store(target, unit + 3, d, floor)
+            store(target, unit * LANES, LANES, where(a > floor, a, floor))
+            store(target, (unit + 1) * LANES, LANES, where(b > floor, b, floor))
+            store(target, (unit + 2) * LANES, LANES, where(c > floor, c, floor))
+            store(target, (unit + 3) * LANES, LANES, where(d > floor, d, floor))
             at += GROUP * (inputs + 1)
     return layers & 1
 

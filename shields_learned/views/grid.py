@@ -24,8 +24,8 @@ from shields_learned.frames import (
     Y_SHIFT,
     Frames,
 )
-from shields_learned.network.lanes import LANES
 from shields_learned.network.perceptron import (
+    LANES,
     Floats32,
     Packed,
     Perceptron,

@@ -1,0 +1,202 @@
+"""A Numba type for numbers that move together, which LLVM maps to the CPU's vector registers.
+
+Numba's own vectoriser keeps sums in memory, and gives up on a loop over many arrays. BLAS rounds
+differently from one batch shape or thread count to the next. With this type, every lane does the
+arithmetic that is written, in that order. Operators work lane by lane, and a number stands for
+itself in every lane.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+SINGLES, DOUBLES = 32, 8
+"""The lanes for float32, and for float64 and the Booleans that go with it."""
+_INDEX = ir.IntType(32)
+
+
+class LanesType(types.Type):
+    def __init__(self, dtype: Any, count: int = 0) -> None:
+        self.dtype, self.count = dtype, count or (SINGLES if dtype == types.float32 else DOUBLES)
+        super().__init__(f"Lanes({dtype}, {self.count})")
+
+
+@register_model(LanesType)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: LanesType) -> None:
+        element = manager.lookup(kind.dtype).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(element, kind.count))
+
+
+def _spread(builder: Any, scalar: Any, count: int) -> Any:
+    first = builder.insert_element(ir.VectorType(scalar.type, count)(None), scalar, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, count)(None))
+
+
+def _as(lanes: LanesType, context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """A value as these lanes. Booleans become 0 and 1."""
+    if not isinstance(kind, LanesType):
+        return _spread(builder, context.cast(builder, value, kind, lanes.dtype), lanes.count)
+    return value if kind == lanes else builder.uitofp(value, context.get_value_type(lanes))
+
+
+def _common(kinds: Any) -> LanesType:
+    """The lanes in which to work on these types."""
+    found = [kind for kind in kinds if isinstance(kind, LanesType)] or [LanesType(types.float64)]
+    return max(found, key=lambda kind: kind.dtype != types.boolean)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _define(functions: tuple[Any, ...], method: str, *relation: str) -> None:
+    class Typing(AbstractTemplate):
+        def generic(self, kinds: Any, _: Any) -> Any:
+            if not any(isinstance(kind, LanesType) for kind in kinds):
+                return None
+            lanes = _common(kinds)
+            return (LanesType(types.boolean, lanes.count) if relation else lanes)(*kinds)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes, given = _common(signature.args), zip(signature.args, arguments, strict=True)
+        return getattr(builder, method)(
+            *relation, *(_as(lanes, context, builder, *x) for x in given)
+        )
+
+    for function in functions:
+        infer_global(function)(Typing)
+        for kinds in ((LanesType, LanesType), (LanesType, types.Number), (types.Number, LanesType)):
+            lower_builtin(function, *kinds)(build)
+
+
+_define((operator.add, operator.iadd), "fadd")
+_define((operator.sub,), "fsub")
+_define((operator.mul,), "fmul")
+_define((operator.truediv,), "fdiv")
+_define((operator.and_,), "and_")
+_define((operator.or_, operator.ior), "or_")
+_define((operator.lt,), "fcmp_ordered", "<")
+_define((operator.le,), "fcmp_ordered", "<=")
+_define((operator.gt,), "fcmp_ordered", ">")
+_define((operator.ge,), "fcmp_ordered", ">=")
+_define((operator.eq,), "fcmp_ordered", "==")
+_define((operator.ne,), "fcmp_unordered", "!=")
+
+
+def _place(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[Any, Any, Any]:
+    """For (array, at, count): the lanes as memory holds them, their address, and which count."""
+    array, at, count = arguments[:3]
+    data = context.make_array(signature.args[0])(context, builder, array).data
+    size = LanesType(signature.args[0].dtype).count
+    vector, ranks = ir.VectorType(data.type.pointee, size), ir.VectorType(count.type, size)
+    address = builder.bitcast(builder.gep(data, [at]), vector.as_pointer())
+    return (
+        vector,
+        address,
+        builder.icmp_signed("<", ranks(list(range(size))), _spread(builder, count, size)),
+    )
+
+
+@intrinsic
+def load(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """A contiguous array's elements from the flat index `at` on. Lanes from `count` on are 0."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector, address, used = _place(context, builder, signature, arguments)
+        room = cgutils.alloca_once(builder, vector)
+        whole = builder.icmp_signed(">=", arguments[2], arguments[2].type(vector.count))
+        with builder.if_else(whole, likely=True) as (all_, some):  # most CPUs mask slowly
+            with all_:
+                builder.store(builder.load(address, align=1), room)
+            with some:
+                name = f"llvm.masked.load.{_suffix(vector)}.p0"
+                builder.store(
+                    _call(builder, name, vector, address, _INDEX(1), used, vector(None)), room
+                )
+        value = builder.load(room)
+        return (
+            builder.icmp_unsigned("!=", value, vector(None))
+            if array.dtype == types.boolean
+            else value
+        )
+
+    return LanesType(array.dtype)(array, types.intp, types.intp), build
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, count: Any, value: Any) -> Any:
+    """Write at most `count` lanes to a contiguous array, from the flat index `at` on."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector, address, used = _place(context, builder, signature, arguments)
+        lanes = _as(LanesType(array.dtype), context, builder, value, arguments[3])
+        lanes = builder.zext(lanes, vector) if array.dtype == types.boolean else lanes
+        whole = builder.icmp_signed(">=", arguments[2], arguments[2].type(vector.count))
+        with builder.if_else(whole, likely=True) as (all_, some):
+            with all_:
+                builder.store(lanes, address, align=1)
+            with some:
+                name = f"llvm.masked.store.{_suffix(vector)}.p0"
+                _call(builder, name, ir.VoidType(), lanes, address, _INDEX(1), used)
+
+    return types.none(array, types.intp, types.intp, value), build
+
+
+@intrinsic
+def spread(_: Any, scalar: Any) -> Any:
+    """The same number in every lane."""
+    lanes = LanesType(types.unliteral(scalar))
+    return lanes(lanes.dtype), lambda _, builder, __, given: _spread(builder, given[0], lanes.count)
+
+
+@intrinsic
+def counting(_: Any) -> Any:
+    """0, 1, 2 and so on, as doubles."""
+    ranks = ir.VectorType(ir.DoubleType(), DOUBLES)([float(rank) for rank in range(DOUBLES)])
+    return LanesType(types.float64)(), lambda *_: ranks
+
+
+@intrinsic
+def where(_: Any, condition: Any, one: Any, other: Any) -> Any:
+    """`np.where`."""
+    lanes = _common([one, other])
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        given = zip((one, other), arguments[1:], strict=True)
+        return builder.select(arguments[0], *(_as(lanes, context, builder, *x) for x in given))
+
+    return lanes(condition, one, other), build
+
+
+@intrinsic
+def any_set(_: Any, flags: Any) -> Any:
+    """Whether any lane is True."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = builder.bitcast(arguments[0], ir.IntType(flags.count))
+        return builder.icmp_unsigned("!=", word, word.type(0))
+
+    return types.boolean(flags), build
+
+
+@intrinsic
+def add_product(_: Any, total: Any, weight: Any, value: Any) -> Any:
+    """`total + weight * value` for one weight, rounded once if the CPU can."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, factor, lanes = arguments
+        name, factors = f"llvm.fmuladd.{_suffix(start.type)}", _spread(builder, factor, total.count)
+        return _call(builder, name, start.type, factors, lanes, start)
+
+    return total(total, total.dtype, total), build
