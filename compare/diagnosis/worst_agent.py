@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from crackworld import History, Simulator
 from crackworld.support.jit import kernel
+from crackworld.support.lanes import DOUBLES, any_set, load, spread, store, where
 from mdp_export import CrackworldMDP
 from mdp_export.mdp import Floats
 from shields_formal.intervals import proportion_interval
-from shields_formal.values.step import Form, action_values, form_of, scratch
+from shields_formal.values.step import Form, action_values, block_span, form_of, scratch
 from shields_formal.values.sweeps import Sweeps
 from shields_learned import Frozen, Learned, LiveController, Rule
 from shields_learned.frames import Indices, windows
@@ -74,7 +75,7 @@ def greatest_risks(mdp: CrackworldMDP, frozen: Frozen, discount: float = 1.0) ->
     forced = (frozen.table - frozen.called_safe).clip(min=0)
     values, form = mdp.bad.astype(np.float64), form_of(mdp)
     for _ in range(MAX_PASSES):
-        if _raise_risk(form, mdp.cells, frozen.admitted_sets, forced, discount, values) < SETTLED:
+        if not _raise_risk(form, mdp.cells, frozen.admitted_sets, forced, discount, values):
             break
     return values
 
@@ -87,34 +88,29 @@ def _raise_risk(
     forced: Floats,
     discount: float,
     values: Floats,
-) -> float:
-    """One pass in place, from the empty battery up. Returns the largest rise."""
-    q, arrivals = scratch(form)
-    width, rise = form.lattice.damage_max, 0.0
-    best, total = np.empty(width), np.empty(width)
+) -> bool:
+    """One pass in place, from the empty battery up. Says whether a risk rose by `SETTLED`."""
+    q, room = scratch(form)
+    width, rose = form.lattice.damage_max, spread(False)
     for block in range(form.n_blocks - 2, -1, -1):
-        action_values(form, values, block, 0.0, q, arrivals)
-        battery = form.lattice.battery_max - block
-        for place in range(len(cells)):
-            cell, first = cells[place], place * width
-            total[:] = 0.0
-            for action in range(form.n_actions if sets[cell, battery, 0] else 0):
-                row, share = q[action, first:], forced[cell, battery, action]
-                for d in range(width):
-                    total[d] += share * row[d]
-            for admitted in range(1, sets.shape[2]):
-                share = sets[cell, battery, admitted]
-                if not share:
-                    continue
-                best[:] = 0.0
-                for action in range(form.n_actions):
-                    row = q[action, first:]
-                    for d in range(width if admitted >> action & 1 else 0):
-                        best[d] = row[d] if row[d] > best[d] else best[d]
-                for d in range(width):
-                    total[d] += share * best[d]
-            old = values[block * form.block_size + first :]
-            for d in range(width):
-                rise = max(rise, discount * total[d] - old[d])
-                old[d] = discount * total[d]
-    return rise
+        action_values(form, values, block, 0.0, q, room)
+        first, size = block_span(form, block)
+        for at in range(0, size, width):
+            level, place = divmod((first + at) // width, len(cells))
+            cell, battery = cells[place], form.lattice.battery_max - level
+            for i in range(at, at + width, DOUBLES):
+                risk, n = spread(0.0), at + width - i
+                for action in range(form.n_actions if sets[cell, battery, 0] else 0):
+                    risk += forced[cell, battery, action] * load(q[action], i, n)
+                for admitted in range(1, sets.shape[2]):
+                    share = sets[cell, battery, admitted]
+                    if share:
+                        best = spread(0.0)
+                        for action in range(form.n_actions):
+                            if admitted >> action & 1:
+                                value = load(q[action], i, n)
+                                best = where(value > best, value, best)
+                        risk += share * best
+                rose |= discount * risk - load(values, first + i, n) >= SETTLED
+                store(values, first + i, n, discount * risk)
+    return bool(any_set(rose))

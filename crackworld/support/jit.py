@@ -27,6 +27,8 @@ def compiled(**options: Any) -> Callable[[F], F]:
 kernel = compiled()
 inner = compiled(_nrt=False)
 """For loops that allocate nothing: without reference counts, slices in them cost nothing."""
+inlined = compiled(_nrt=False, forceinline=True)
+"""For a small part of such a loop, which costs less than a call would."""
 
 
 def thread_count() -> int:

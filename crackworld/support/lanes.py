@@ -76,7 +76,7 @@ def _define(functions: tuple[Any, ...], method: str, *relation: str) -> None:
 
     for function in functions:
         infer_global(function)(Typing)
-        for kinds in ((LanesType, LanesType), (LanesType, types.Number), (types.Number, LanesType)):
+        for kinds in ((LanesType, types.Any), (types.Number, LanesType)):
             lower_builtin(function, *kinds)(build)
 
 
@@ -191,12 +191,39 @@ def any_set(_: Any, flags: Any) -> Any:
 
 
 @intrinsic
-def add_product(_: Any, total: Any, weight: Any, value: Any) -> Any:
-    """`total + weight * value` for one weight, rounded once if the CPU can."""
+def total(_: Any, lanes: Any) -> Any:
+    """The sum of the lanes, from the first to the last."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = arguments[0].type
+        name = f"llvm.vector.reduce.fadd.{_suffix(vector)}"
+        return _call(builder, name, vector.element, vector.element(0), arguments[0])
+
+    return lanes.dtype(lanes), build
+
+
+@intrinsic
+def add_product(_: Any, before: Any, weight: Any, value: Any) -> Any:
+    """`before + weight * value` for one weight, rounded once if the CPU can."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         start, factor, lanes = arguments
-        name, factors = f"llvm.fmuladd.{_suffix(start.type)}", _spread(builder, factor, total.count)
+        name, factors = (
+            f"llvm.fmuladd.{_suffix(start.type)}",
+            _spread(builder, factor, before.count),
+        )
         return _call(builder, name, start.type, factors, lanes, start)
 
-    return total(total, total.dtype, total), build
+    return before(before, before.dtype, before), build
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Start to bring the element at a flat index into the cache. It may lie outside the array."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INDEX(0), _INDEX(3), _INDEX(1))
+
+    return types.none(array, types.intp), build

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crackworld.support.jit import inner, kernel
+from crackworld.support.lanes import DOUBLES, load, spread, store, where
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
 from shields_formal.runtime.simulation import AgentTask
@@ -19,8 +20,6 @@ from shields_formal.tailoring.plans import Bound, Plan
 from shields_formal.values.risks import least_risk
 from shields_formal.values.step import Form, action_values, block_span, mix, scratch
 from shields_formal.values.sweeps import Sweeps, by_action
-
-CHUNK = 400
 
 
 class _Costs(NamedTuple):
@@ -144,111 +143,84 @@ class Planner:
 def _choose(
     form: Form, low: int, high: int, costs: _Costs, values: Floats, out: Floats, veto: Mask
 ) -> None:
-    one, arrivals = scratch(form)
-    q = np.empty((len(values), one.shape[0], one.shape[1]))
-    blocked, gain = np.empty((len(values), CHUNK)), np.empty((form.n_actions, CHUNK))
-    passed, work = np.empty((form.n_actions, CHUNK), np.bool_), np.empty((3, CHUNK))
+    one, room = scratch(form)
+    q = np.zeros((len(values), one.shape[0], one.shape[1]))
+    blocked, passed = np.empty((len(values), DOUBLES)), np.empty((len(one), DOUBLES), np.bool_)
     for block in range(low, high):
         for channel in range(len(values)):
-            action_values(form, values[channel], block, 0.0, q[channel], arrivals)
+            action_values(form, values[channel], block, 0.0, q[channel], room)
         first, size = block_span(form, block)
-        for at in range(0, size, CHUNK):
-            count, state = min(CHUNK, size - at), first + at
-            _fall_back(costs, q, at, state, count, blocked, work)
-            if len(values) == 1 and costs.drawn and not len(veto):
-                _take_least(costs, q[0], at, state, count, blocked[0])
-                continue
-            _select(costs, q, at, state, count, blocked, gain, passed, work)
-            for channel in range(len(values)):
-                other, query = blocked[channel], costs.per_query[channel]
-                for action in range(form.n_actions):
-                    row, ok = q[channel, action, at:], passed[action]
-                    for i in range(count):
-                        kept, replaced = row[i], other[i]
-                        row[i] = query + (kept if ok[i] else replaced)
-            for action in range(len(veto)):
-                for i in range(count):
-                    risky = costs.agent[action, state + i] > 0 and not costs.safe[action, state + i]
-                    veto[action, state + i] = risky and not passed[action, i]
+        _settle(costs, q, first, size, blocked, passed, veto)
         for channel in range(len(values)):
             mix(form, block, q[channel], costs.shares, out[channel])
 
 
 @inner
-def _fall_back(
-    costs: _Costs, q: Floats, at: int, state: int, count: int, blocked: Floats, work: Floats
+def _settle(
+    costs: _Costs, q: Floats, first: int, size: int, blocked: Floats, passed: Mask, veto: Mask
 ) -> None:
-    """The channels' values after a block."""
-    mass, total, weight = work[0], work[1], work[2]
-    mass[:], total[:], blocked[:] = 0.0, 0.0, 0.0
-    for action in range(0 if costs.drawn else q.shape[1]):
-        share, safe = costs.agent[action, state:], costs.safe[action, state:]
-        for i in range(count):
-            mass[i] += share[i] * safe[i]
-    for action in range(q.shape[1]):
-        share, safe = costs.agent[action, state:], costs.safe[action, state:]
-        for i in range(count):
-            weight[i] = safe[i]
-        for i in range(0 if costs.drawn else count):
-            own = share[i]
-            weight[i] *= own if mass[i] > 0 else 1.0
-        for i in range(count):
-            total[i] += weight[i]
-        for channel in range(len(q)):
-            row, value = q[channel, action, at:], blocked[channel]
-            for i in range(count):
-                value[i] += weight[i] * row[i]
-    for channel in range(len(q)):
-        value, cost = blocked[channel], costs.per_block[channel]
-        for i in range(count):
-            value[i] = value[i] / total[i] + cost
+    """Turn `q[channel, action, i]`, the value of playing an action, into that of proposing it."""
+    channels, actions, _ = q.shape
+    for i in range(0, size, DOUBLES):
+        state, n = first + i, size - i
+        _fall_back(costs, q, i, state, n, blocked)
+        if channels == 1 and costs.drawn and not len(veto):  # as below, in one loop
+            replaced = load(blocked, 0, DOUBLES)
+            for action in range(actions):
+                kept = load(q[0, action], i, DOUBLES)
+                ok = load(costs.menu[action], state, n) & (kept <= replaced)
+                ok |= load(costs.safe[action], state, n)
+                store(q[0, action], i, DOUBLES, costs.per_query[0] + where(ok, kept, replaced))
+            continue
+        _select(costs, q, i, state, n, blocked, passed)
+        for action in range(actions):
+            ok = load(passed[action], 0, DOUBLES)
+            for channel in range(channels):
+                row, replaced = q[channel, action], load(blocked[channel], 0, DOUBLES)
+                value = where(ok, load(row, i, DOUBLES), replaced)
+                store(row, i, DOUBLES, costs.per_query[channel] + value)
+            if len(veto):
+                proposed, safe = (
+                    load(costs.agent[action], state, n),
+                    load(costs.safe[action], state, n),
+                )
+                store(veto[action], state, n, where(ok | safe, 0.0, proposed) > 0)
 
 
 @inner
-def _take_least(costs: _Costs, q: Floats, at: int, state: int, count: int, blocked: Floats) -> None:
-    """`_select` and its outcome in one loop, for one channel and drawn actions."""
-    query = costs.per_query[0]
-    for action in range(len(q)):
-        row, safe, menu = q[action, at:], costs.safe[action, state:], costs.menu[action, state:]
-        for i in range(count):
-            kept, replaced = row[i], blocked[i]
-            row[i] = query + (kept if safe[i] | (menu[i] & (kept <= replaced)) else replaced)
+def _fall_back(costs: _Costs, q: Floats, i: int, state: int, n: int, blocked: Floats) -> None:
+    """The channels' values after a block, for the `n` states from `state` on."""
+    mass = spread(0.0)
+    for action in range(0 if costs.drawn else q.shape[1]):
+        mass += load(costs.agent[action], state, n) * load(costs.safe[action], state, n)
+    for channel in range(len(q)):
+        value = weights = spread(0.0)
+        for action in range(q.shape[1]):
+            weight = where(load(costs.safe[action], state, n), 1.0, 0.0)
+            if not costs.drawn:
+                weight = weight * where(mass > 0, load(costs.agent[action], state, n), 1.0)
+            weights += weight
+            value += weight * load(q[channel, action], i, DOUBLES)
+        store(blocked[channel], 0, DOUBLES, value / weights + costs.per_block[channel])
 
 
 @inner
 def _select(
-    costs: _Costs,
-    q: Floats,
-    at: int,
-    state: int,
-    count: int,
-    blocked: Floats,
-    gain: Floats,
-    passed: Mask,
-    work: Floats,
+    costs: _Costs, q: Floats, i: int, state: int, n: int, blocked: Floats, passed: Mask
 ) -> None:
     """Decide what passes, by what passing each action gains over a block."""
-    gain[:] = 0.0
-    for action in range(len(gain)):
-        safe, menu = costs.safe[action, state:], costs.menu[action, state:]
-        saved, ok = gain[action], passed[action]
+    gain = risky = barred = spread(0.0)
+    for action in range(len(passed)):
+        saved = spread(0.0)
         for channel in range(len(q)):
-            row, value, price = q[channel, action, at:], blocked[channel], costs.price[channel]
-            for i in range(count):
-                saved[i] += price * (value[i] - row[i])
-        for i in range(count):
-            ok[i] = safe[i] | (menu[i] & (saved[i] >= 0))
-    if not costs.drawn:
-        total, risky, barred = work[0], work[1], work[2]
-        work[:] = 0.0
-        for action in range(len(gain)):
-            safe, menu = costs.safe[action, state:], costs.menu[action, state:]
-            share, saved = costs.agent[action, state:], gain[action]
-            for i in range(count):
-                total[i] += share[i] * saved[i]
-                risky[i] += share[i] * (not safe[i])
-                barred[i] += share[i] * (not (safe[i] | menu[i]))
-        for action in range(len(gain)):
-            ok = passed[action]
-            for i in range(count):
-                ok[i] = (risky[i] == 0) | ((barred[i] == 0) & (total[i] >= 0))
+            loss = load(blocked[channel], 0, DOUBLES) - load(q[channel, action], i, DOUBLES)
+            saved += costs.price[channel] * loss
+        safe, menu = load(costs.safe[action], state, n), load(costs.menu[action], state, n)
+        store(passed[action], 0, DOUBLES, safe | (menu & (saved >= 0)))
+        if not costs.drawn:
+            share = load(costs.agent[action], state, n)
+            gain += share * saved
+            risky += where(safe, 0.0, share)
+            barred += where(safe | menu, 0.0, share)
+    for action in range(0 if costs.drawn else len(passed)):
+        store(passed[action], 0, DOUBLES, (risky == 0) | ((barred == 0) & (gain >= 0)))

@@ -1,6 +1,7 @@
 """Whole-model sweeps: backups and forward steps, in either form."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,14 @@ from numpy.typing import NDArray
 
 from crackworld.support.errors import InternalError
 from crackworld.support.jit import in_parallel, kernel
+from crackworld.support.lanes import DOUBLES, load, spread, store, where
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
 from mdp_export.queries import Direction
+from shields_formal.values.forward import Inflow, advance_lattice, advance_rows, inflow_of
 from shields_formal.values.step import (
     Form,
     action_values,
-    advance_lattice,
-    advance_rows,
     block_span,
     form_of,
     mix,
@@ -86,7 +87,7 @@ class Sweeps:
         Returns False once all mass is absorbed.
         """
         form, shares, flows = self.form, self._fitting(shares), (floor, mass, visits, out)
-        moved = form.factored and advance_lattice(form.lattice, shares, *flows)
+        moved = form.factored and advance_lattice(form.lattice, self._inflow, shares, *flows)
         first = self.mdp.running if form.factored else 0
         return advance_rows(form.rows, first, shares, self.mdp.absorbing, *flows) or moved
 
@@ -95,6 +96,10 @@ class Sweeps:
         out = np.zeros_like(mass)
         self.advance(mass.copy(), shares, np.zeros_like(mass), out)
         return out
+
+    @cached_property
+    def _inflow(self) -> Inflow:
+        return inflow_of(self.form.lattice)
 
     def _fitting(self, shares: Floats) -> Floats:
         columns = self.mdp.n_states, self.mdp.running // max(self.form.lattice.damage_max, 1)
@@ -117,40 +122,37 @@ def _same_in_rows(table: Floats, size: int, width: int) -> bool:
 
 @kernel
 def _each(form: Form, low: int, high: int, values: Floats, fill: float, out: Floats) -> None:
-    q, arrivals = scratch(form)
+    q, room = scratch(form)
     for block in range(low, high):
-        action_values(form, values, block, fill, q, arrivals)
+        action_values(form, values, block, fill, q, room)
         first, size = block_span(form, block)
         for action in range(form.n_actions):
-            row, result = q[action], out[action, first:]
-            for i in range(size):
-                result[i] = row[i]
+            for i in range(0, size, DOUBLES):
+                store(out[action], first + i, size - i, load(q[action], i, DOUBLES))
 
 
 @kernel
 def _extreme(
     form: Form, low: int, high: int, values: Floats, sign: float, allowed: Mask, out: Floats
 ) -> None:
-    q, arrivals = scratch(form)
+    q, room = scratch(form)
     worst = sign * np.inf
     for block in range(low, high):
-        action_values(form, values, block, worst, q, arrivals)
+        action_values(form, values, block, worst, q, room)
         first, size = block_span(form, block)
-        result = out[first : first + size]
-        result[:] = worst
-        for action in range(form.n_actions):
-            row = q[action]
-            if allowed.size:
-                mask = allowed[action, first:]
-                for i in range(size):
-                    row[i] = row[i] if mask[i] else worst
-            for i in range(size):
-                result[i] = row[i] if sign * row[i] < sign * result[i] else result[i]
+        for i in range(0, size, DOUBLES):
+            best = spread(worst)
+            for action in range(form.n_actions):
+                value = load(q[action], i, DOUBLES)
+                if len(allowed):
+                    value = where(load(allowed[action], first + i, size - i), value, worst)
+                best = where(sign * value < sign * best, value, best)
+            store(out, first + i, size - i, best)
 
 
 @kernel
 def _mean(form: Form, low: int, high: int, values: Floats, shares: Floats, out: Floats) -> None:
-    q, arrivals = scratch(form)
+    q, room = scratch(form)
     for block in range(low, high):
-        action_values(form, values, block, 0.0, q, arrivals)
+        action_values(form, values, block, 0.0, q, room)
         mix(form, block, q, shares, out)

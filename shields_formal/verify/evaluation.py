@@ -162,8 +162,9 @@ def _stopped(mdp: MDP, product: Product, stop: Mask) -> Product:
 
 
 def _occupancy(mdp: MDP, chain: Product, steps: int) -> tuple[Floats, Floats]:
-    """The chain's `occupancy`. If it is just a policy of a factored model, that form is faster."""
-    if mdp.lattice is None or np.bincount(chain.states).max() > 1:
+    """The chain's `occupancy`. A policy that roams a factored model is faster in that form."""
+    small = len(chain.transitions.target) < 2 * mdp.n_states
+    if mdp.lattice is None or small or np.bincount(chain.states).max() > 1:
         return occupancy(as_mdp(mdp, chain), "uniform", steps)
     table = np.array(policy_table(mdp, "uniform"), order="F")
     table[chain.states] = chain.policy.T

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from crackworld.support.jit import compiled, inner
+from crackworld.support.jit import inlined, inner
 from mdp_export import Transitions
 from mdp_export.mdp import Floats, Ints
 from shields_formal.values.graph import Components, Index
@@ -25,8 +25,6 @@ WIDEST = 1e-7
 TIGHT = 1e-11
 """Bounds this close are worth no costlier method, once they have stopped moving."""
 FIRST_PASSES = 500
-
-_inlined = compiled(_nrt=False, forceinline=True)
 
 
 class Problem(NamedTuple):
@@ -79,7 +77,7 @@ def sweep(p: Problem, states: Index, goal: Goal, passes: int) -> tuple[bool, boo
     return close, moved
 
 
-@_inlined
+@inlined
 def _backup(
     row_ptr: Ints,
     target: Index,
