@@ -25,6 +25,16 @@ def is_memoryless(learned: Learned, rule: Rule) -> bool:
     return not rule.uses_history(learned.settings.depth, learned.history_length)
 
 
+def alike_actions(learned: Learned, rule: Rule, now: Frames) -> Mask:
+    """At each observation, a set of actions that the rule cannot tell apart, as [i, action].
+
+    Untried actions all stay in place, so their scores are independent and equally distributed,
+    unless a judged window shows the first action itself.
+    """
+    steps = rule.judged_steps(learned.settings.depth)
+    return learned.model.untried(now) & all(step > learned.history_length for step in steps)
+
+
 def imagined_returns(trace: Frames, depth: int, task: WorldSettings) -> Floats:
     """Each rollout's sum of known rewards. A step reward needs all `depth` frames in the trace."""
     returns = (without_action(trace[-1]) == SUCCEEDED) * task.reward_goal

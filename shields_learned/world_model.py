@@ -89,6 +89,12 @@ class WorldModel:
             return np.ones((len(frames), self.n_actions), bool)
         return self.available[observation_numbers(frames, self.n_actions)]
 
+    def untried(self, frames: Frames) -> NDArray[np.bool_]:
+        """The available actions that training never played at each observation, as [i, action]."""
+        seen = without_action(frames, action_mask(self.n_actions))
+        pairs = seen[:, None] | np.arange(self.n_actions, dtype=np.uint64)
+        return self.offered(frames) & ~np.isin(pairs, self.transitions >> 32)
+
     @cached_property
     def sampler(self) -> Sampler:
         width, mask = self.n_actions, action_mask(self.n_actions)

@@ -1,6 +1,7 @@
 """Frozen tables against the live controllers, and the parts of the rule that stops the drawing."""
 
 import tracemalloc
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -14,7 +15,7 @@ from compare.diagnosis.worst_agent import greatest_risks, shielded_worst_case
 from compare.pages.shields import live_warnings
 from compare.running.score import score_frozen
 from compare.running.simulate import play, pooled_row
-from crackworld import InputError, make_world, parse_map, simulate
+from crackworld import InputError, make_world, parse_map, simulate, table_controller
 from crackworld.influence import influence
 from mdp_export import CrackworldMDP
 from shields_learned import (
@@ -30,6 +31,7 @@ from shields_learned import (
 from shields_learned.controllers import refining
 from shields_learned.frames import ACTION_MASK, windows
 from shields_learned.planner import score_actions
+from shields_learned.world_model import WorldModel
 
 EPISODES = 50_000
 
@@ -43,6 +45,12 @@ def outcomes(world, table):
 def beyond_live(exact, live):
     low, high = np.transpose([live[key].interval for key in OUTCOMES])
     return np.maximum(low - exact, exact - high).max()
+
+
+def with_untried_actions():
+    """The small predictor, with a world model of so few episodes that it lacks many actions."""
+    few = simulate(small_world(), table_controller(np.full((20, 21, 5), 0.2), 30), 30).history
+    return replace(small_learned(), model=WorldModel(5).updated(few))
 
 
 @cache
@@ -93,9 +101,12 @@ def test_a_table_of_few_draws_becomes_a_finding():
     assert live_warnings([close | live_check(close, live)]) == []
 
 
-def test_the_stated_error_is_the_spread_over_seeds_and_there_is_no_bias(monkeypatch):
+@pytest.mark.parametrize("untried", [False, True])
+def test_the_stated_error_is_the_spread_over_seeds_and_there_is_no_bias(monkeypatch, untried):
     monkeypatch.setattr(environment, "EPISODES", 2000)
     learned, world, rules = small_learned(), small_world(), {0: Rule("none")}
+    if untried:
+        learned, rules = with_untried_actions(), {0: Rule("soft")}
     tables = [freeze(learned, world, rules, tolerance=0.02, seed=seed)[0] for seed in range(100)]
     truth = outcomes(world, freeze(learned, world, rules, tolerance=0.003, seed=99)[0].table)
     gaps = np.array([outcomes(world, one.table) - truth for one in tables])
@@ -145,6 +156,24 @@ def test_at_the_longest_memoryless_window_the_past_changes_no_decision():
     keys = np.arange(past.shape[1], dtype="u8")
     live, frozen = (score_actions(learned, world.settings, [Rule()], w, keys) for w in (past, bare))
     assert np.array_equal(live, frozen)
+
+
+@pytest.mark.parametrize("rule", [Rule(tau=0.6), Rule("soft"), Rule(scoring="next", tau=0.6)])
+def test_evening_out_untried_actions_changes_no_mean(rule, monkeypatch):
+    def frozen():
+        return freeze(learned, world, {0: rule}, draws=1500, forget_history=True)[0]
+
+    learned, world = with_untried_actions(), small_world()
+    evened = frozen()
+    monkeypatch.setattr(WorldModel, "untried", lambda model, now: ~model.offered(now))
+    plain = frozen()
+    assert (evened.table == plain.table).all() == (rule.scoring == "next")
+    for name in ("table", "called_safe", "admitted", "viability", "admitted_sets"):
+        mine, theirs = getattr(evened, name), getattr(plain, name)
+        assert mine == pytest.approx(theirs, abs=0.05, nan_ok=True)
+    members = np.arange(32)[:, None] >> np.arange(5) & 1
+    assert evened.admitted_sets @ members == pytest.approx(evened.admitted)
+    assert evened.halves.mean(axis=2) == pytest.approx(evened.table)
 
 
 def test_memory_does_not_grow_with_the_draws():

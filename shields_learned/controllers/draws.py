@@ -11,7 +11,7 @@ from crackworld.support.rng import stream_keys
 from shields_learned.frames import Frames, Indices, action_mask
 from shields_learned.gates import Floats, Mask, Rule, verdict
 from shields_learned.learned import Learned
-from shields_learned.planner import DECISIONS_PER_CALL, derived_keys, score_actions
+from shields_learned.planner import DECISIONS_PER_CALL, alike_actions, derived_keys, score_actions
 from shields_learned.settings import WorldSettings
 
 MOST_SET_ACTIONS = 5
@@ -23,12 +23,14 @@ class Totals:
 
     A decision gives each action a share. Ties are not drawn: they split it evenly. With an
     `agent`, [observation, action], the rule shields that agent and not the planner.
+
+    The actions that are `alike`, [observation, action], could trade places in any decision with
+    no change in its probability. Each reports their mean, which has less noise and no bias.
     """
 
-    def __init__(
-        self, rule: Rule, observations: int, actions: int, agent: Floats | None = None
-    ) -> None:
-        self.rule, self._agent = rule, agent
+    def __init__(self, rule: Rule, alike: Mask, agent: Floats | None = None) -> None:
+        (observations, actions), self.rule, self._agent = alike.shape, rule, agent
+        self._alike = alike & (agent is None)
         self._draws = np.zeros((observations, 2), np.int64)  # even and odd draws
         self._played = np.zeros((observations, 2, actions))
         self._products = np.zeros((observations, actions, actions))
@@ -55,9 +57,26 @@ class Totals:
         if self._sets.size:
             np.add.at(self._sets, (at, admitted @ (1 << np.arange(played.shape[1]))), 1)
 
+    def evened(self, values: Floats, at: Indices | slice = slice(None)) -> Floats:
+        """`values[i, k, action]` at the observations `at`, with their mean for alike actions."""
+        alike = self._alike[at, None]
+        total = np.where(alike, values, 0).sum(axis=2, keepdims=True)
+        return np.where(alike, total / alike.sum(axis=2, keepdims=True).clip(min=1), values)
+
+    def _evened_sets(self) -> Floats:
+        """The counts of admitted sets, evened over the sets in which alike actions trade places."""
+        counts, sets = self._sets.astype(np.float64), np.arange(self._sets.shape[1])
+        if len(sets):
+            groups = self._alike @ (1 << np.arange(self._alike.shape[1]))
+            for group in np.unique(groups):
+                others, many = sets & ~group, np.bitwise_count(sets & group)
+                same = (others[:, None] == others) & (many[:, None] == many)
+                counts[groups == group] = counts[groups == group] @ same / same.sum(axis=0)
+        return counts
+
     def table(self) -> Floats:
         """How often each action is played, as [observation, action]."""
-        played = self._played.sum(axis=1)
+        played = self.evened(self._played.sum(axis=1, keepdims=True))[:, 0]
         return np.asarray(played / played.sum(axis=1, keepdims=True))
 
     def blocked(self) -> Floats:
@@ -78,7 +97,8 @@ class Totals:
     def means(self) -> dict[str, NDArray[Any]]:
         """The arrays of `Frozen`, by observation."""
         draws = self._draws.sum(axis=1)
-        safe, admitted, viability, scores = (self._sums / draws[:, None, None]).transpose(1, 0, 2)
+        sums = self.evened(self._sums) / draws[:, None, None]
+        safe, admitted, viability, scores = sums.transpose(1, 0, 2)
         with np.errstate(invalid="ignore"):
             return {
                 "table": self.table(),
@@ -88,8 +108,8 @@ class Totals:
                 "fallback": self._rates[:, 0] / draws,
                 "blocked": self.blocked(),
                 "safe_viability": scores / safe,
-                "admitted_sets": self._sets / draws[:, None],
-                "halves": self._played / self._draws[:, :, None],
+                "admitted_sets": self._evened_sets() / draws[:, None],
+                "halves": self.evened(self._played) / self._draws[:, :, None],
                 "draws": draws,
             }
 
@@ -137,7 +157,7 @@ class Draws:
         self._keys = derived_keys(
             key, seen.astype(np.int64) if agent is None else np.arange(len(seen))
         )
-        self.totals = [Totals(rule, len(seen), learned.model.n_actions, agent) for rule in rules]
+        self.totals = [Totals(rule, alike_actions(learned, rule, seen), agent) for rule in rules]
         self.draws = np.zeros(len(seen), np.int64)
 
     def draw_until(self, wanted: NDArray[np.int64] | int) -> None:

@@ -92,6 +92,7 @@ def _stakes(totals: Totals, maps: Sample, seed: int) -> tuple[Floats, Floats, Fl
         at, row = np.unique(index[met], return_inverse=True)  # places may look the same
         summed = np.zeros((len(at), *gradient.shape[-2:]))
         np.add.at(summed, row, gradient[met])
+        summed = totals.evened(summed.swapaxes(1, 2), at).swapaxes(1, 2)
         share[at] += np.bincount(row, visits[met]) / visits.sum()
         squared[at] += np.ptp(summed, axis=1).max(axis=1) ** 2
         variance[at] += totals.variance(at, summed)
