@@ -7,18 +7,30 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from numba.extending import NativeValue, register_model, unbox
 from numpy.typing import ArrayLike
 
 from crackworld import InputError
 from crackworld.support.jit import compiled, in_parallel, kernel
-from crackworld.support.references import Box, copied, opened
+from crackworld.support.references import Box, Reference, copied
 from crackworld.support.rng import bits
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Ints, Mask
 from shields_formal.runtime.episodes import Batch, Run
 from shields_formal.runtime.extension import learn
+from shields_formal.runtime.prefetch import (
+    CHOICES,
+    LARGE,
+    LINKS,
+    ROWS,
+    fetch_row,
+    fetch_rows,
+    fetch_step,
+    fetch_successors,
+)
 from shields_formal.runtime.rule import (
     BLOCKED,
+    BUDGET,
     PASSED,
     PLAYED,
     PROPOSAL,
@@ -29,10 +41,14 @@ from shields_formal.runtime.rule import (
     decide,
     execute,
     fill_mask,
+    is_weighed,
     new_memory,
     step_problem,
 )
 from shields_formal.runtime.tree import NO_CHOICE
+
+LEAD = 3
+"""In a batch, the episodes that take their step while one link of a later one is fetched."""
 
 
 class CompiledBatch(Batch):
@@ -141,7 +157,7 @@ class CompiledRun(Run):
         self._proposal, self._played = memory.rows[0, PROPOSAL], memory.rows[0, PLAYED]
         self._mask, self._budget = np.zeros(len(self._played), bool), memory.episodes["budget"]
         self._box = _box(_Held(self._batch._rule, memory, self._mask))
-        self._call = _entry_point(self._box._numba_type_)
+        self._call, self._address = _entry_point(self._box._numba_type_), self._box._meminfo.data
 
     def __getstate__(self) -> CompiledBatch:
         return self._batch
@@ -166,23 +182,23 @@ class CompiledRun(Run):
                 f"A proposal is {len(actions)} probabilities, for {', '.join(actions)}; "
                 f"got {proposal!r}."
             ) from None
-        if (status := self._call(self._box, _QUERY, 0, 0)) < 0:
+        if (status := self._call(self._address, _QUERY, 0, 0)) < 0:
             raise self._batch.error(status, 0)
         return self._played.copy(), status != PASSED
 
     def choose(self, action: int) -> int:
         if self._batch._refusal:
             raise InputError(self._batch._refusal)
-        if (executed := self._call(self._box, _CHOOSE, index(action), 0)) < 0:
+        if (executed := self._call(self._address, _CHOOSE, index(action), 0)) < 0:
             raise self._batch.error(executed, 0, action)
         return executed
 
     def mask(self) -> Mask:
-        self._call(self._box, _MASK, 0, 0)
+        self._call(self._address, _MASK, 0, 0)
         return self._mask.copy()
 
     def advance(self, action: int, state: int) -> None:
-        if (status := self._call(self._box, _ADVANCE, index(action), index(state))) < 0:
+        if (status := self._call(self._address, _ADVANCE, index(action), index(state))) < 0:
             raise self._batch.error(status, 0, action, state)
 
 
@@ -225,7 +241,16 @@ def _advance(
     rule: StepRule, memory: Memory, rows: Ints, actions: Ints, states: Ints, commit: bool
 ) -> Ints:
     status = np.zeros(len(rows), np.int64)
+    fetching = len(rows) - LINKS * LEAD if len(rule.t.target) >= LARGE else 0
     for i, e in enumerate(rows):
+        if i < fetching:
+            for link in range(LINKS):
+                j = i + (LINKS - link) * LEAD
+                later = memory.episodes[rows[j]]
+                if commit:
+                    fetch_step(rule, later["node"], later["state"], states[j], link)
+                if not commit or is_weighed(rule, memory, later["step"]):
+                    fetch_row(rule.t, later["state"], actions[j], link)
         if commit:
             advance(rule, memory, e, actions[i], states[i])
         else:
@@ -247,6 +272,19 @@ class _Held(NamedTuple):
     mask: Mask
 
 
+class _Address(Reference):
+    """A `Reference` that Python gives as a number, which is quicker to read than the box."""
+
+
+register_model(_Address)(lambda manager, kind: manager.lookup(Reference(kind.target)))
+
+
+@unbox(_Address)
+def _unbox(kind: _Address, number: Any, c: Any) -> Any:
+    address = c.pyapi.long_as_voidptr(number)
+    return NativeValue(c.builder.bitcast(address, c.context.get_value_type(kind)))
+
+
 _QUERY, _CHOOSE, _MASK, _ADVANCE = range(4)
 
 
@@ -256,10 +294,15 @@ def _box(held: _Held) -> Any:
 
 
 @compiled(nogil=False)
-def _operate(box: Any, operation: int, action: int, state: int) -> int:
-    held = opened(box)
+def _operate(held: _Held, operation: int, action: int, state: int) -> int:
     rule, memory = held.rule, held.memory
+    now, large = memory.episodes[0], len(rule.t.target) >= LARGE
     if operation == _QUERY:
+        if large:  # these loads go on while Python runs
+            fetch_successors(rule.t, now["state"], rule.t.state_ptr)
+            if rule.tag == BUDGET:
+                fetch_successors(rule.t, now["state"], rule.least)
+                fetch_successors(rule.t, now["state"], rule.greatest)
         return decide(rule, memory, 0)
     if operation == _CHOOSE:
         return execute(rule, memory, 0, action)
@@ -268,11 +311,16 @@ def _operate(box: Any, operation: int, action: int, state: int) -> int:
         return PASSED
     status = step_problem(rule, memory, 0, action, state)
     if status == PASSED:
+        if large:
+            fetch_step(rule, now["node"], now["state"], state, CHOICES)
+            fetch_rows(rule.t, state, CHOICES)
         advance(rule, memory, 0, action, state)
+        if large:
+            fetch_rows(rule.t, state, ROWS)
     return status
 
 
 @cache
 def _entry_point(box_type: Any) -> Callable[[Any, int, int, int], int]:
     """`_operate` itself, without the dispatcher's look at its arguments' types."""
-    return _operate.compile((box_type, *[numba.int64] * 3))  # type: ignore[attr-defined]
+    return _operate.compile((_Address(box_type.field_dict["held"]), *[numba.int64] * 3))  # type: ignore[attr-defined]

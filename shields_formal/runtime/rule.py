@@ -361,12 +361,20 @@ def step_problem(rule: StepRule, memory: Memory, e: int, action: int, successor:
 
 
 @inner
+def is_weighed(rule: StepRule, memory: Memory, step: int) -> bool:
+    """Whether a step's probability is needed. If not, the episode's weight becomes 0."""
+    return step < memory.trace.shape[1] or rule.tag == OPTIMISTIC or rule.tag == PESSIMISTIC
+
+
+@inner
 def advance(rule: StepRule, memory: Memory, e: int, action: int, successor: int) -> None:
     """Take a step that has no `step_problem`."""
     now, played, t = memory.episodes[e], memory.rows[e, PLAYED], rule.t
-    state, weight = now["state"], played[action] * chance_of(t, now["state"], action, successor)
-    note_query(memory, e)
+    state, weight = now["state"], 0.0
+    if is_weighed(rule, memory, now["step"]):
+        weight = played[action] * chance_of(t, state, action, successor)
     if now["step"] < memory.trace.shape[1]:
+        note_query(memory, e)
         step = memory.trace[e, now["step"]]
         step["action"], step["weight"] = action, weight
     if rule.tag in (OPTIMISTIC, PESSIMISTIC, BUDGET):
