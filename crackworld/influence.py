@@ -28,6 +28,7 @@ A place is a cell and battery ticks, and a lane is a damage level and an ending.
 LEVELS = 16
 ENDINGS = 3  # success and the two failures, in the order of `Outcome`; the rest is timeout
 LANES = ENDINGS * LEVELS
+LINE = 16  # values in a cache line
 SETTLED = 0.02
 """Backward induction stops once no probability can move by more than this in the steps left."""
 MOST_RECORDED_STEPS = 10_000_000
@@ -58,7 +59,9 @@ def influence(world: World, table: Floats, episodes: int, seed: int) -> Influenc
     seen, grid, (*shape, actions) = played.history, _grid(rules), table.shape
     shares, settled = table.reshape(-1, actions).astype(np.float32), False
     visits, sums = np.zeros(len(shares)), np.zeros((len(shares), SLIPS + 1, ENDINGS))
-    values, earlier = np.ones((2, len(shares), LANES), np.float32)
+    room = np.ones(2 * len(shares) * LANES + LINE, np.float32)
+    skip = -room.ctypes.data // room.itemsize % LINE  # so that no vector straddles two lines
+    values, earlier = room[skip : skip - LINE].reshape(2, -1, LANES)
     row, longest = np.empty(LANES, np.float32), seen.length.max()
     for t in reversed(range(steps)):
         if t < longest:
