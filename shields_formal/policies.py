@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import softmax
 
 from crackworld import InputError
-from crackworld.support.jit import kernel
+from crackworld.support.jit import inner
+from crackworld.support.lanes import DOUBLES, any_set, counting, load, spread, store, where
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Ints, Mask
 from shields_formal.networks import Asker, Follower, Network, WrongShape, as_array
@@ -271,10 +272,11 @@ def _checked(mdp: MDP, given: NDArray[Any], states: Ints | None = None) -> Float
                 f"but actions go from 0 to {mdp.n_actions - 1}."
             )
         given = (given == np.arange(mdp.n_actions)[:, None]).T
-    table = np.array(given, np.float64, order="F")
-    at = _normalise(table.T, np.asfortranarray(mdp.enabled[some]).T, ended)
-    if at >= 0:
-        row, state = table[at], number[at]
+    given, table = np.asfortranarray(given, np.float64), np.empty(given.shape, order="F")
+    enabled = np.asfortranarray(mdp.enabled[some])
+    if (at := _normalise(given.T, enabled.T, np.ascontiguousarray(ended), table.T)) >= 0:
+        at += int(np.isnan(table[at : at + DOUBLES, 0]).argmax())
+        row, state = given[at], number[at]
         unscaled = np.isfinite(row).all() and (row.min() < 0 or abs(row.sum() - 1) > 0.01)
         raise InputError(
             f"The policy in {mdp.state_name(state)} {distribution_problem(mdp, state, row)}."
@@ -283,22 +285,26 @@ def _checked(mdp: MDP, given: NDArray[Any], states: Ints | None = None) -> Float
     return table
 
 
-@kernel
-def _normalise(table: Floats, enabled: Mask, ended: Mask) -> int:
-    """Make each column of [action, state] sum to 1. Returns the first that cannot, or -1."""
-    for state in range(len(ended)):
-        total, wrong = 0.0, False
-        for action in range(len(table)):
-            if ended[state]:
-                table[action, state] = enabled[action, state]
-            share = table[action, state]
-            total += share
-            wrong |= (share < 0) | ((share > 0) & (not enabled[action, state]))
-        if not ended[state] and (wrong or not abs(total - 1) <= SUM_TOLERANCE):
+@inner
+def _normalise(given: Floats, enabled: Mask, ended: Mask, out: Floats) -> int:
+    """Make each column of [action, state] sum to 1, and return -1.
+
+    A column that cannot becomes NaN. Then the result is the first state of its lanes.
+    """
+    for state in range(0, len(ended), DOUBLES):
+        n, total, wrong = len(ended) - state, spread(0.0), spread(False)
+        over = load(ended, state, n)
+        for action in range(len(given)):
+            offered = where(load(enabled[action], state, n), 1.0, 0.0)
+            share = where(over, offered, load(given[action], state, n))
+            total, wrong = total + share, wrong | (share < 0) | ((share > 0) & (offered == 0))
+            store(out[action], state, n, share)
+        near = (total - 1 <= SUM_TOLERANCE) & (1 - total <= SUM_TOLERANCE)
+        total = where(wrong, np.nan, where(near | over | (counting() >= n), total, np.nan))
+        for action in range(len(given)):
+            store(out[action], state, n, load(out[action], state, n) / total)
+        if any_set(total != total):
             return state
-        if total != 1:
-            for action in range(len(table)):
-                table[action, state] /= total
     return -1
 
 

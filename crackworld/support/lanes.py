@@ -94,18 +94,30 @@ _define((operator.eq,), "fcmp_ordered", "==")
 _define((operator.ne,), "fcmp_unordered", "!=")
 
 
-def _place(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[Any, Any, Any]:
-    """For (array, at, count): the lanes as memory holds them, their address, and which count."""
-    array, at, count = arguments[:3]
-    data = context.make_array(signature.args[0])(context, builder, array).data
-    size = LanesType(signature.args[0].dtype).count
+def _access(context: Any, builder: Any, array: Any, arguments: Any, lanes: Any = None) -> Any:
+    """Load, or else store `lanes`, for the arguments (array, at, count)."""
+    data, count = context.make_array(array)(context, builder, arguments[0]).data, arguments[2]
+    size = LanesType(array.dtype).count
     vector, ranks = ir.VectorType(data.type.pointee, size), ir.VectorType(count.type, size)
-    address = builder.bitcast(builder.gep(data, [at]), vector.as_pointer())
-    return (
-        vector,
-        address,
-        builder.icmp_signed("<", ranks(list(range(size))), _spread(builder, count, size)),
-    )
+    address = builder.bitcast(builder.gep(data, [arguments[1]]), vector.as_pointer())
+    used = builder.icmp_signed("<", ranks(list(range(size))), _spread(builder, count, size))
+    name, room = f"llvm.masked.{{}}.{_suffix(vector)}.p0", cgutils.alloca_once(builder, vector)
+    # Masks cost nothing with AVX-512. Other CPUs get them only at the end of a row.
+    masked = builder.icmp_signed("<", count, count.type(size))
+    always = "+avx512f" in context.codegen().magic_tuple()[2]
+    with builder.if_else(cgutils.true_bit if always else masked, likely=False) as (some, whole):
+        with some:
+            if lanes is None:
+                given = address, _INDEX(1), used, vector(None)
+                builder.store(_call(builder, name.format("load"), vector, *given), room)
+            else:
+                _call(builder, name.format("store"), ir.VoidType(), lanes, address, _INDEX(1), used)
+        with whole:
+            if lanes is None:
+                builder.store(builder.load(address, align=1), room)
+            else:
+                builder.store(lanes, address, align=1)
+    return builder.load(room)
 
 
 @intrinsic
@@ -113,44 +125,26 @@ def load(_: Any, array: Any, at: Any, count: Any) -> Any:
     """A contiguous array's elements from the flat index `at` on. Lanes from `count` on are 0."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, address, used = _place(context, builder, signature, arguments)
-        room = cgutils.alloca_once(builder, vector)
-        whole = builder.icmp_signed(">=", arguments[2], arguments[2].type(vector.count))
-        with builder.if_else(whole, likely=True) as (all_, some):  # most CPUs mask slowly
-            with all_:
-                builder.store(builder.load(address, align=1), room)
-            with some:
-                name = f"llvm.masked.load.{_suffix(vector)}.p0"
-                builder.store(
-                    _call(builder, name, vector, address, _INDEX(1), used, vector(None)), room
-                )
-        value = builder.load(room)
-        return (
-            builder.icmp_unsigned("!=", value, vector(None))
-            if array.dtype == types.boolean
-            else value
-        )
+        lanes = _access(context, builder, array, arguments)
+        flags = array.dtype == types.boolean
+        return builder.icmp_unsigned("!=", lanes, lanes.type(None)) if flags else lanes
 
-    return LanesType(array.dtype)(array, types.intp, types.intp), build
+    typed = LanesType(array.dtype)(array, types.intp, types.intp)
+    return (typed, build) if array.layout == "C" else None
 
 
 @intrinsic
 def store(_: Any, array: Any, at: Any, count: Any, value: Any) -> Any:
     """Write at most `count` lanes to a contiguous array, from the flat index `at` on."""
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, address, used = _place(context, builder, signature, arguments)
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         lanes = _as(LanesType(array.dtype), context, builder, value, arguments[3])
-        lanes = builder.zext(lanes, vector) if array.dtype == types.boolean else lanes
-        whole = builder.icmp_signed(">=", arguments[2], arguments[2].type(vector.count))
-        with builder.if_else(whole, likely=True) as (all_, some):
-            with all_:
-                builder.store(lanes, address, align=1)
-            with some:
-                name = f"llvm.masked.store.{_suffix(vector)}.p0"
-                _call(builder, name, ir.VoidType(), lanes, address, _INDEX(1), used)
+        if array.dtype == types.boolean:
+            lanes = builder.zext(lanes, ir.VectorType(ir.IntType(8), DOUBLES))
+        _access(context, builder, array, arguments, lanes)
 
-    return types.none(array, types.intp, types.intp, value), build
+    typed = types.none(array, types.intp, types.intp, value)
+    return (typed, build) if array.layout == "C" else None
 
 
 @intrinsic

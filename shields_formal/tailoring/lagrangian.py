@@ -7,12 +7,12 @@ after the last step and after a bad state.
 
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from crackworld.support.jit import inner, kernel
-from crackworld.support.lanes import DOUBLES, load, spread, store, where
+from crackworld.support.jit import inlined, inner, kernel
+from crackworld.support.lanes import DOUBLES, load, prefetch, spread, store, where
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
 from shields_formal.runtime.simulation import AgentTask
@@ -150,7 +150,10 @@ def _choose(
         for channel in range(len(values)):
             action_values(form, values[channel], block, 0.0, q[channel], room)
         first, size = block_span(form, block)
-        _settle(costs, q, first, size, blocked, passed, veto)
+        if len(values) == 1 and costs.drawn and not len(veto):
+            _take_least(costs, q[0], first, size)
+        else:
+            _settle(costs, q, first, size, blocked, passed, veto)
         for channel in range(len(values)):
             mix(form, block, q[channel], costs.shares, out[channel])
 
@@ -163,15 +166,9 @@ def _settle(
     channels, actions, _ = q.shape
     for i in range(0, size, DOUBLES):
         state, n = first + i, size - i
-        _fall_back(costs, q, i, state, n, blocked)
-        if channels == 1 and costs.drawn and not len(veto):  # as below, in one loop
-            replaced = load(blocked, 0, DOUBLES)
-            for action in range(actions):
-                kept = load(q[0, action], i, DOUBLES)
-                ok = load(costs.menu[action], state, n) & (kept <= replaced)
-                ok |= load(costs.safe[action], state, n)
-                store(q[0, action], i, DOUBLES, costs.per_query[0] + where(ok, kept, replaced))
-            continue
+        for channel in range(channels):
+            value = _fall_back(costs, q[channel], i, state, n, costs.drawn)
+            store(blocked[channel], 0, DOUBLES, value + costs.per_block[channel])
         _select(costs, q, i, state, n, blocked, passed)
         for action in range(actions):
             ok = load(passed[action], 0, DOUBLES)
@@ -188,23 +185,36 @@ def _settle(
 
 
 @inner
-def _fall_back(costs: _Costs, q: Floats, i: int, state: int, n: int, blocked: Floats) -> None:
-    """The channels' values after a block, for the `n` states from `state` on."""
-    mass = spread(0.0)
-    for action in range(0 if costs.drawn else q.shape[1]):
+def _take_least(costs: _Costs, q: Floats, first: int, size: int) -> None:
+    """`_settle` for one channel and drawn actions, where the lesser value decides."""
+    per_block, per_query = costs.per_block[0], costs.per_query[0]
+    for i in range(0, size, DOUBLES):
+        state, n = first + i, size - i
+        replaced = _fall_back(costs, q, i, state, n, True) + per_block
+        for action in range(len(q)):
+            prefetch(costs.safe[action], state + 4 * size)
+            prefetch(costs.menu[action], state + 4 * size)
+            kept, safe = load(q[action], i, DOUBLES), load(costs.safe[action], state, n)
+            ok = safe | (load(costs.menu[action], state, n) & (kept <= replaced))
+            store(q[action], i, DOUBLES, per_query + where(ok, kept, replaced))
+
+
+@inlined
+def _fall_back(costs: _Costs, q: Floats, i: int, state: int, n: int, drawn: bool) -> Any:
+    """A channel's value of playing the classical fallback, in the `n` states from `state` on."""
+    mass = value = weights = spread(0.0)
+    for action in range(0 if drawn else len(q)):
         mass += load(costs.agent[action], state, n) * load(costs.safe[action], state, n)
-    for channel in range(len(q)):
-        value = weights = spread(0.0)
-        for action in range(q.shape[1]):
-            weight = where(load(costs.safe[action], state, n), 1.0, 0.0)
-            if not costs.drawn:
-                weight = weight * where(mass > 0, load(costs.agent[action], state, n), 1.0)
-            weights += weight
-            value += weight * load(q[channel, action], i, DOUBLES)
-        store(blocked[channel], 0, DOUBLES, value / weights + costs.per_block[channel])
+    for action in range(len(q)):
+        weight = where(load(costs.safe[action], state, n), 1.0, 0.0)
+        if not drawn:
+            weight = weight * where(mass > 0, load(costs.agent[action], state, n), 1.0)
+        weights += weight
+        value += weight * load(q[action], i, DOUBLES)
+    return value / weights
 
 
-@inner
+@inlined
 def _select(
     costs: _Costs, q: Floats, i: int, state: int, n: int, blocked: Floats, passed: Mask
 ) -> None:

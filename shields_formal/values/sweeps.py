@@ -49,7 +49,7 @@ class Sweeps:
     def q(self, values: Floats, fill: float = np.nan) -> Floats:
         """The expected next value of each (state, action); `fill` where it is disabled."""
         out = np.empty((self.mdp.n_actions, self.mdp.n_states))
-        self.run(_each, values, fill, out)
+        self.run(_each, np.ascontiguousarray(values, np.float64), fill, out)
         return out.T
 
     def extreme(
