@@ -184,6 +184,6 @@ def _extend(
                 return status, step
             advance(unshielded, memory, 0, actions[step], states[step + 1])
     for step in range(0 if every_step else len(states) - 1, len(states)):
-        if memory.trace[0, step]["gap"] > 0 or not every_step:
+        if memory.trace[step, 0]["gap"] > 0 or not every_step:
             extend(rule, memory, 0, step)
     return PASSED, 0

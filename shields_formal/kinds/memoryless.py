@@ -55,7 +55,7 @@ def memoryless_shield(
         memory, runs = new_memory(len(keys), mdp.n_actions, task.steps), np.zeros(len(keys), RESULT)
         play_into(rule, task, memory, keys, FROZEN, runs)
         spent[0] += int(np.maximum(runs["queries"], 1).sum())
-        at = np.nonzero(memory.trace["blocked"].T)[::-1]  # in the order of episodes run in parallel
+        at = np.nonzero(memory.trace["blocked"])  # in the order of episodes run in parallel
         states, rows = memory.trace["state"][at], memory.trace_rows[(*at, PROPOSAL)]
         # The agent is memoryless, so a state and its likeliest action name a proposal.
         names = states * mdp.n_actions + rows.argmax(axis=1)

@@ -125,7 +125,7 @@ class CompiledBatch(Batch):
     def end(self, rows: ArrayLike | None = None) -> None:
         if self._growing:
             (episodes,) = self._rows(rows)
-            steps = np.minimum(self.memory.episodes["step"][episodes], self.memory.trace.shape[1])
+            steps = np.minimum(self.memory.episodes["step"][episodes], len(self.memory.trace))
             _learn(self._growing(2 * int(steps.sum())), self.memory, episodes)
 
     def _proposal(self, e: int) -> Floats:

@@ -22,7 +22,7 @@ def extend(rule: StepRule, memory: Memory, e: int, last: int) -> int:
     Safe means that the tree's excess stays within `rule.room`. Returns the history's node,
     or OFF_TREE with the tree untouched. The caller has made room for `last + 1` nodes.
     """
-    tree, trace, rows = rule.tree, memory.trace[e], memory.trace_rows[e]
+    tree, trace, rows = rule.tree, memory.trace[:, e], memory.trace_rows
     # The tree only grows, so nodes and choices that an earlier call found are still right.
     parent, action = NO_CHOICE, 0
     for k in range(last + 1):
@@ -30,12 +30,12 @@ def extend(rule: StepRule, memory: Memory, e: int, last: int) -> int:
         if step["node"] == OFF_TREE:
             step["node"] = find_node(tree, parent, action, step["state"])
         if step["node"] != OFF_TREE and step["choice"] == NO_CHOICE and k < last:
-            step["choice"] = find_choice(tree, step["node"], rows[k, PLAYED])
+            step["choice"] = find_choice(tree, step["node"], rows[k, e, PLAYED])
         if step["choice"] == NO_CHOICE:
             break
         parent, action = step["choice"], step["action"]
     node = int(trace[last]["node"])
-    if node != OFF_TREE and find_choice(tree, node, rows[last, PROPOSAL]) != NO_CHOICE:
+    if node != OFF_TREE and find_choice(tree, node, rows[last, e, PROPOSAL]) != NO_CHOICE:
         return node
 
     rise = 0.0
@@ -60,8 +60,10 @@ def extend(rule: StepRule, memory: Memory, e: int, last: int) -> int:
         if step["node"] == OFF_TREE:
             step["node"] = add_node(tree, parent, action, step["state"])
         if k < last and step["choice"] == NO_CHOICE:
-            step["choice"] = add_choice(tree, step["node"], rows[k, PLAYED])
-        parent = step["choice"] if k < last else add_choice(tree, step["node"], rows[k, PROPOSAL])
+            step["choice"] = add_choice(tree, step["node"], rows[k, e, PLAYED])
+        parent = (
+            step["choice"] if k < last else add_choice(tree, step["node"], rows[k, e, PROPOSAL])
+        )
         tree.nodes[step["node"]]["excess"], action = step["node_excess"], step["action"]
         tree.choices[parent]["excess"] = step["excess"]
     return int(trace[last]["node"])
@@ -76,10 +78,10 @@ def _scaled(rise: float, weight: float) -> float:
 @inner
 def learn(rule: StepRule, memory: Memory, e: int) -> None:
     """Try each blocked query of an episode that has ended as an extension."""
-    for k in range(min(memory.episodes[e]["step"], memory.trace.shape[1])):
-        if memory.trace[e, k]["blocked"]:
+    for k in range(min(memory.episodes[e]["step"], len(memory.trace))):
+        if memory.trace[k, e]["blocked"]:
             extend(rule, memory, e, k)
-            memory.trace[e, k]["blocked"] = 0
+            memory.trace[k, e]["blocked"] = 0
 
 
 @kernel

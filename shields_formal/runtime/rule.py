@@ -84,16 +84,16 @@ class Memory(NamedTuple):
 
     episodes: Records
     rows: Floats  # [episode, PROPOSAL | PLAYED | COST | GAP | TRIAL | OPEN, action]
-    trace: Records  # [episode, step]
-    trace_rows: Floats  # [episode, step, PROPOSAL | PLAYED, action]
+    trace: Records  # [step, episode], so that steps not yet taken use no memory
+    trace_rows: Floats  # [step, episode, PROPOSAL | PLAYED, action]
 
 
 def new_memory(episodes: int, n_actions: int, trace: int = 0) -> Memory:
     return Memory(
         np.zeros(episodes, EPISODE),
         np.zeros((episodes, 6, n_actions)),
-        np.zeros((episodes, trace), STEP),
-        np.zeros((episodes, trace, 2, n_actions)),
+        np.zeros((trace, episodes), STEP),
+        np.zeros((trace, episodes, 2, n_actions)),
     )
 
 
@@ -335,8 +335,8 @@ def chance_of(t: Transitions, state: int, action: int, successor: int) -> float:
 def note_query(memory: Memory, e: int) -> None:
     """Write the last query into the trace, if the trace is that long."""
     now, rows = memory.episodes[e], memory.rows[e]
-    if now["step"] < memory.trace.shape[1]:
-        step, kept = memory.trace[e, now["step"]], memory.trace_rows[e, now["step"]]
+    if now["step"] < len(memory.trace):
+        step, kept = memory.trace[now["step"], e], memory.trace_rows[now["step"], e]
         step["state"], step["blocked"] = now["state"], now["queried"] - 1
         step["node"], step["choice"] = OFF_TREE, NO_CHOICE
         total = mass_of(rows[PROPOSAL])
@@ -363,7 +363,7 @@ def step_problem(rule: StepRule, memory: Memory, e: int, action: int, successor:
 @inner
 def is_weighed(rule: StepRule, memory: Memory, step: int) -> bool:
     """Whether a step's probability is needed. If not, the episode's weight becomes 0."""
-    return step < memory.trace.shape[1] or rule.tag == OPTIMISTIC or rule.tag == PESSIMISTIC
+    return step < len(memory.trace) or rule.tag == OPTIMISTIC or rule.tag == PESSIMISTIC
 
 
 @inner
@@ -373,9 +373,9 @@ def advance(rule: StepRule, memory: Memory, e: int, action: int, successor: int)
     state, weight = now["state"], 0.0
     if is_weighed(rule, memory, now["step"]):
         weight = played[action] * chance_of(t, state, action, successor)
-    if now["step"] < memory.trace.shape[1]:
+    if now["step"] < len(memory.trace):
         note_query(memory, e)
-        step = memory.trace[e, now["step"]]
+        step = memory.trace[now["step"], e]
         step["action"], step["weight"] = action, weight
     if rule.tag in (OPTIMISTIC, PESSIMISTIC, BUDGET):
         now["room"] -= expected(played, memory.rows[e, COST])
