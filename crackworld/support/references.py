@@ -103,8 +103,13 @@ class _BoxType(types.StructRef):
 class Box(structref.StructRefProxy):
     """A named tuple that is unpacked once, for kernels that Python calls very often.
 
-    A kernel makes one with `Box(copied(reference))`, and another reads it with `opened(box)`.
+    A kernel makes one with `Box(copied(reference))`. Another is compiled for an `Address`, and is
+    called with `box.address` for as long as the box lives.
     """
+
+    @property
+    def address(self) -> int:
+        return int(self._meminfo.data)
 
 
 structref.define_proxy(Box, _BoxType, ["held"])
@@ -120,14 +125,17 @@ def copied(_: Any, kind: Reference) -> Any:
     return kind.target(kind), generate
 
 
-@intrinsic
-def opened(_: Any, box: Any) -> Any:
-    """A `Reference` to what a `Box` holds. The box must be an argument of the kernel."""
-    kind = Reference(box.field_dict["held"])
+class Address(Reference):
+    """A `Reference` to what a `Box` holds, given as a number, which is quicker to read."""
 
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        memory = cgutils.create_struct_proxy(box)(context, builder, arguments[0]).meminfo
-        address = context.nrt.meminfo_data(builder, memory)
-        return builder.bitcast(address, context.get_value_type(kind))
+    def __init__(self, box: Any) -> None:
+        super().__init__(box.field_dict["held"])
 
-    return kind(box), generate
+
+register_model(Address)(_Model)
+
+
+@unbox(Address)
+def _unbox_address(kind: Address, number: Any, c: Any) -> Any:
+    address = c.pyapi.long_as_voidptr(number)
+    return NativeValue(c.builder.bitcast(address, c.context.get_value_type(kind)))

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.extending import NativeValue, register_model, unbox
 from numpy.typing import ArrayLike
 
 from crackworld import InputError
 from crackworld.support.jit import compiled, in_parallel, kernel
-from crackworld.support.references import Box, Reference, copied
+from crackworld.support.references import Address, Box, copied
 from crackworld.support.rng import bits
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Ints, Mask
@@ -157,7 +156,7 @@ class CompiledRun(Run):
         self._proposal, self._played = memory.rows[0, PROPOSAL], memory.rows[0, PLAYED]
         self._mask, self._budget = np.zeros(len(self._played), bool), memory.episodes["budget"]
         self._box = _box(_Held(self._batch._rule, memory, self._mask))
-        self._call, self._address = _entry_point(self._box._numba_type_), self._box._meminfo.data
+        self._call, self._address = _entry_point(self._box._numba_type_), self._box.address
 
     def __getstate__(self) -> CompiledBatch:
         return self._batch
@@ -272,19 +271,6 @@ class _Held(NamedTuple):
     mask: Mask
 
 
-class _Address(Reference):
-    """A `Reference` that Python gives as a number, which is quicker to read than the box."""
-
-
-register_model(_Address)(lambda manager, kind: manager.lookup(Reference(kind.target)))
-
-
-@unbox(_Address)
-def _unbox(kind: _Address, number: Any, c: Any) -> Any:
-    address = c.pyapi.long_as_voidptr(number)
-    return NativeValue(c.builder.bitcast(address, c.context.get_value_type(kind)))
-
-
 _QUERY, _CHOOSE, _MASK, _ADVANCE = range(4)
 
 
@@ -323,4 +309,4 @@ def _operate(held: _Held, operation: int, action: int, state: int) -> int:
 @cache
 def _entry_point(box_type: Any) -> Callable[[Any, int, int, int], int]:
     """`_operate` itself, without the dispatcher's look at its arguments' types."""
-    return _operate.compile((_Address(box_type.field_dict["held"]), *[numba.int64] * 3))  # type: ignore[attr-defined]
+    return _operate.compile((Address(box_type), *[numba.int64] * 3))  # type: ignore[attr-defined]
