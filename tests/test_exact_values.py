@@ -8,12 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import small_worlds
+from scipy.sparse import csr_array
 from terminal import DATA, answer, refusal, run
 
-from crackworld import InputError
+from crackworld import InputError, make_world, parse_map
 from mdp_export import MDP, CrackworldMDP, from_arrays, load_model, load_task
 from shields_formal import action_viability, optimal_policy, reach_probability, viability
 from shields_formal.values.exact import EngineMismatch, engine_difference
+from shields_formal.values.forward import pushed
 from shields_formal.values.occupancy import occupancy
 from shields_formal.values.sweeps import Sweeps
 
@@ -115,7 +117,7 @@ def test_factored_sweeps_equal_sparse_rows_and_storm(world):
     table, values = rng.dirichlet(np.ones(mdp.n_actions), mdp.n_states), rng.random(mdp.n_states)
     assert np.allclose(Sweeps(mdp).q(values), Sweeps(sparse).q(values), rtol=0, atol=1e-14)
     blind = table[mdp.observations.index]
-    for policy, step in itertools.product((table, blind), (Sweeps.push, Sweeps.mean)):
+    for policy, step in itertools.product((table, blind), (pushed, Sweeps.mean)):
         one, other = (step(s, values, s.shares(policy)) for s in (Sweeps(mdp), Sweeps(sparse)))
         assert np.allclose(one, other, rtol=1e-13, atol=0)
     assert Sweeps(mdp).shares(blind).shape[1] == len(mdp.observations)
@@ -123,6 +125,29 @@ def test_factored_sweeps_equal_sparse_rows_and_storm(world):
         storm, sweep = (viability(mdp, policy, [9, None], engine=engine) for engine in ENGINES)
         assert engine_difference(storm[0], sweep[0], bounded=True) < 1e-12
         assert engine_difference(storm[1], sweep[1], bounded=False) < 1e-7
+
+
+@pytest.mark.parametrize("allow_wait", [True, False])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"delta_damage_mud": 1 / 32, "rho_repair": 0.375},  # rows of whole lanes
+        {"delta_damage_mud": 0.26, "rho_repair": 0.02, "step_drain": 0},
+        {"delta_damage_mud": 1, "rho_repair": 1, "slip_extra_drain": 0},  # one damage level
+    ],
+)
+def test_occupancy_among_many_goals_equals_powers_of_the_matrix(rules, allow_wait):
+    rules = {"step_drain": 0.1, "slip_extra_drain": 0.2, "allow_wait": allow_wait} | rules
+    mdp = CrackworldMDP(make_world(map=parse_map("mg.c#\ng.gmr\nrgm.c\n.m.#m"), **rules))
+    t, rng = mdp.transitions, np.random.default_rng(0)
+    rows = csr_array((t.probability, t.target, t.row_ptr), (len(t.action), mdp.n_states))
+    table = rng.dirichlet(np.ones(mdp.n_actions), mdp.n_states)
+    for policy in (table, table[mdp.observations.index]):
+        mass, visits = mdp.start_distribution(), np.zeros(mdp.n_states)
+        for _ in range(25):
+            visits, mass = visits + mass, (mass[:, None] * policy).ravel() @ rows
+        assert np.allclose(occupancy(mdp, policy, 25), [visits, mass], rtol=1e-12, atol=0)
+        assert np.allclose(Sweeps(mdp).q(visits).ravel(), rows @ visits, rtol=1e-12, atol=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

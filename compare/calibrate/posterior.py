@@ -8,10 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from crackworld import History, InputError, Outcome, Tile
 from crackworld.rules import WAIT, Dynamics
-from crackworld.support.jit import kernel
+from crackworld.support.jit import inner, kernel
+from crackworld.support.lanes import DOUBLES, counting, load, spread, store, total
 from mdp_export import CrackworldMDP
 from mdp_export.gridworld.model import ENDINGS
 from mdp_export.mdp import Floats, Ints
+from shields_formal.values.forward import Walk, pushed
 from shields_formal.values.sweeps import Sweeps
 
 FURTHER_STEPS, WORTH_FOLLOWING = 200, 3e-5
@@ -50,30 +52,27 @@ class Flow:
             raise InputError("The window posterior needs a policy that does not see damage.")
         wanted = {last - length for last in self._last_steps for length in lengths}
         self._visits_until: dict[int, Floats] = {}
-        self._mass, self._spare = mdp.start_distribution(), np.zeros(mdp.n_states)
+        self._walk = walk = Walk(self._sweeps, self._shares, mdp.start_distribution(), VANISHING)
         self.visits = np.zeros(mdp.n_states)
         for step in range(max_steps):
-            self._step(self.visits)
+            walk.step(self.visits)
             if step in wanted:
                 self._visits_until[step] = self.visits.copy()
         self.visits[mdp.running :] = 0
-        running = self._mass[: mdp.running].sum()
-        shares = np.minimum([*self._mass[mdp.running :], running], 1).tolist()
+        running = walk.mass[: mdp.running].sum()
+        shares = np.minimum([*walk.mass[mdp.running :], running], 1).tolist()
         names = [outcome.name.lower() for outcome in (*ENDINGS, Outcome.TIMEOUT)]
         self.outcomes = dict(zip(names, shares, strict=True))
 
-    def _step(self, visits: Floats) -> None:
-        self._sweeps.advance(self._mass, self._shares, visits, self._spare, VANISHING)
-        self._mass, self._spare = self._spare, self._mass
-
     def risk(self) -> float | None:
         """The probability of ever failing, to 1 part in 1e7, if episodes end soon enough."""
-        unused, running = np.zeros(self.mdp.n_states), self.mdp.running
-        for _ in range(FURTHER_STEPS if self.outcomes["timeout"] < WORTH_FOLLOWING else 0):
-            failed = float(self._mass[running + 1 :].sum())
-            if self._mass[:running].sum() <= 1e-7 * failed:
+        walk, running = self._walk, self.mdp.running
+        for _ in range(FURTHER_STEPS // 10 if self.outcomes["timeout"] < WORTH_FOLLOWING else 0):
+            failed = float(walk.mass[running + 1 :].sum())
+            if walk.mass[:running].sum() <= 1e-7 * failed:
                 return min(1.0, failed)
-            self._step(unused)
+            for _ in range(10):
+                walk.step()
         return None
 
     def best_prediction(
@@ -101,12 +100,14 @@ class Flow:
             for t in (first, last)
         )
         result = np.empty((len(values), len(last)))
+        room = np.zeros((len(values) + 1, mdp.rules.damage_max + DOUBLES))  # 0 past the last damage
         for action in np.unique(arrival).tolist():
             chosen = np.flatnonzero(arrival == action)
+            chosen = chosen[first_row[chosen].argsort()]  # for locality
             _expect(
                 mdp.rules, history.cell, history.battery, history.action, chosen, episode,
                 first, last, first_row, last_row, self._prior(action, length),
-                np.ascontiguousarray(values), result,
+                np.ascontiguousarray(values), room, result,
             )  # fmt: skip
         return result
 
@@ -117,11 +118,9 @@ class Flow:
             prior[:] = self.mdp.start_distribution()
             return prior
         shares = self._shares * (np.arange(self.mdp.n_actions) == action)[:, None]
-        unused = np.zeros(self.mdp.n_states)
         for row, last in zip(prior, self._last_steps, strict=True):
             if last >= length:
-                mass = self._visits_until[last - length].copy()
-                self._sweeps.advance(mass, shares, unused, row, VANISHING)
+                row[:] = pushed(self._sweeps, self._visits_until[last - length], shares)
         return prior
 
 
@@ -143,7 +142,7 @@ def step_likelihood(
     return held, slipped
 
 
-@kernel
+@inner
 def _expect(
     rules: Dynamics,
     cell: NDArray[np.int32],
@@ -157,34 +156,39 @@ def _expect(
     last_row: Ints,
     prior: Floats,
     values: Floats,
+    beliefs: Floats,
     result: Floats,
 ) -> None:
     """Filter each chosen window along the damage axis. The policy's own odds cancel out."""
-    width, horizons = rules.damage_max, len(prior)
-    belief, moved = np.empty((horizons, width)), np.empty(width + 1)
+    width = rules.damage_max
+    moved = beliefs[-1]
     for i in chosen:
         e = episode[i]
-        for h in range(horizons):
-            for d in range(width):
-                belief[h, d] = prior[h, first_row[i] + d]
+        for h in range(len(prior)):
+            for d in range(0, width, DOUBLES):
+                store(beliefs[h], d, DOUBLES, load(prior[h], first_row[i] + d, width - d))
         for t in range(first[i], last[i]):
             there = cell[t + 1, e]
             held, slipped = step_likelihood(
                 rules, cell[t, e], battery[t, e], action[t, e], there, battery[t + 1, e]
             )
             slope, tile = (slipped - held) / width, rules.tile[there]
-            for h in range(horizons):
-                for d in range(width):
-                    belief[h, d] *= held + slope * np.int32(d)
+            for h in range(len(prior)):
+                belief = beliefs[h]
+                for d in range(0, width, DOUBLES):
+                    likelihood = held + slope * (counting() + d)
+                    store(belief, d, DOUBLES, load(belief, d, DOUBLES) * likelihood)
                 if tile == Tile.MUD or tile == Tile.REPAIR:
                     moved[:] = 0.0  # its last entry takes the damage failures, which did not occur
                     for d in range(width):
-                        moved[rules.next_damage[tile, d]] += belief[h, d]
+                        moved[rules.next_damage[tile, d]] += belief[d]
                     for d in range(width):
-                        belief[h, d] = moved[d]
-        for h in range(horizons):
-            total = weighted = 0.0
-            for d in range(width):
-                total += belief[h, d]
-                weighted += belief[h, d] * values[h, last_row[i] + d]
-            result[h, i] = weighted / total
+                        belief[d] = moved[d]
+        for h in range(len(prior)):
+            mass = weighted = spread(0.0)
+            for d in range(0, width, DOUBLES):
+                mass += load(beliefs[h], d, DOUBLES)
+                weighted += load(beliefs[h], d, DOUBLES) * load(
+                    values[h], last_row[i] + d, width - d
+                )
+            result[h, i] = total(weighted) / total(mass)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from operator import getitem
 from typing import Any, get_args
+from weakref import WeakValueDictionary
 
 from compare.ablations import ablation_rows
 from compare.controllers import HARD, PLANNER, ControllerSpec, Family, controllers, transferred
@@ -59,7 +60,8 @@ class FixedMapRecipe:
         rows = len(plan.worlds) * (3 * len(settings.horizons) + 1)
         (seed,) = derived_seeds(plan.seed, "held-out episodes")
         self.held_out = HeldOut(plan.episodes, seed, settings.tau, plan.engine, rows)
-        self.models: dict[World, CrackworldMDP] = {}
+        # Only steps hold a model, so its transitions goes when its last step ends.
+        self.models: WeakValueDictionary[World, CrackworldMDP] = WeakValueDictionary()
         self.trained: dict[Any, Any] = {}
         for name, horizons in (("multi", settings.horizons), ("single", (SINGLE_HORIZON,))):
             self.trained[f"{name}-horizon"] = stages.train(
@@ -176,9 +178,9 @@ class FixedMapRecipe:
         return self.model(self.world(scenario))
 
     def model(self, world: World) -> CrackworldMDP:
-        if (world := problem(world)) not in self.models:
-            self.models[world] = CrackworldMDP(world)
-        return self.models[world]
+        if (mdp := self.models.get(world := problem(world))) is None:
+            mdp = self.models[world] = CrackworldMDP(world)
+        return mdp
 
     def memoryless(self, spec: ControllerSpec) -> bool:
         depth = SINGLE_HORIZON if spec.trained == "single-horizon" else self.plan.settings.depth

@@ -90,8 +90,11 @@ def _take() -> Child:
             _end(child)
     require_storm()
     command = [sys.executable, "-P", "-c", START, str(Path(__file__).parent)]
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+    # Huge pages make Storm's checks of large models about a fifth faster.
+    pipe, env = subprocess.PIPE, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True, env=env
+    )
 
 
 def _end(child: Child) -> None:

@@ -113,6 +113,7 @@ def _sift(
     test.exceeded(known, np.arange(t.n_states), stiff)
     accepted, waiting = list(listed), list(range(len(fresh)))[::-1]
     size = len(fresh) if stiff else FIRST_GROUP
+    failed: set[bytes] = set()  # halving a group can lead back to a list that was tried
     while waiting:
         # If a group is safe, so is each of its prefixes: one solve can accept many.
         group: list[int] = []
@@ -129,15 +130,19 @@ def _sift(
             since += [number] if group else []
         if not group:
             break
-        allowed = np.zeros((t.n_states, t.action.max() + 1), bool, order="F")
-        allowed[test.graph.owner, t.action] = active[:-1]
-        part = restricted(t, allowed, pool.starts, bad)
-        found = enclose(part.transitions, bad[part.states], "max", effort=1)
-        if (value := float(start[part.states] @ found.upper)) <= limit:
+        value, tried = np.inf, active[rows].tobytes()
+        if tried not in failed:
+            allowed = np.zeros((t.n_states, t.action.max() + 1), bool, order="F")
+            allowed[test.graph.owner, t.action] = active[:-1]
+            part = restricted(t, allowed, pool.starts, bad)
+            found = enclose(part.transitions, bad[part.states], "max", effort=1)
+            value = float(start[part.states] @ found.upper)
+        if value <= limit:
             accepted += [fresh[number] for number in group]
             known, worst, size = hoped, value, 2 * len(group)
             known.risk[part.states] = found.lower
         else:
+            failed.add(tried)
             active[rows[group]] = False
             waiting += since[len(group) == 1 :][::-1]
             size = max(len(group) // 2, 1)

@@ -23,6 +23,7 @@ from mdp_export.mdp import Floats, Ints, Mask
 from mdp_export.queries import Direction, storm_bounded, storm_rational, storm_unbounded
 from mdp_export.storm.process import require_storm
 from shields_formal.policies import Policy, policy_table
+from shields_formal.values.forward import pushed
 from shields_formal.values.sweeps import Sweeps, by_action
 from shields_formal.values.unbounded.bounds import NEGLIGIBLE, enclose
 
@@ -301,7 +302,9 @@ def action_risk(
     some = slice(None) if states is None else mdp.checked_states(states)
     if states is not None and (engine == "storm" or horizon is None):  # these solve only a part
         rest[some] = 1
-        needed = np.flatnonzero(Sweeps(mdp).push(rest, by_action(mdp.enabled).astype(np.float64)))
+        needed = np.flatnonzero(
+            pushed(Sweeps(mdp), rest, by_action(mdp.enabled).astype(np.float64))
+        )
     rest[slice(None) if needed is None else needed] = risk(
         mdp, policy, [horizon and horizon - 1], discount=discount, states=needed, engine=engine
     )[0]

@@ -6,6 +6,7 @@ from mdp_export import MDP
 from mdp_export.mdp import Floats
 from shields_formal.policies import Policy, policy_table
 from shields_formal.values.exact import check_steps
+from shields_formal.values.forward import Walk
 from shields_formal.values.sweeps import Sweeps
 
 VANISHING = 1e-280
@@ -23,11 +24,9 @@ def occupancy(mdp: MDP, policy: Policy, steps: int) -> tuple[Floats, Floats]:
     check_steps(steps, "steps")
     sweeps = Sweeps(mdp)
     shares = sweeps.shares(policy_table(mdp, policy))
-    mass, spare, visits = mdp.start_distribution(), np.zeros(mdp.n_states), np.zeros(mdp.n_states)
+    walk, visits = Walk(sweeps, shares, mdp.start_distribution(), VANISHING), np.zeros(mdp.n_states)
     for step in range(steps):
-        moved = sweeps.advance(mass, shares, visits, spare, VANISHING)
-        mass, spare = spare, mass
-        if not moved:
-            visits += mass * (steps - step - 1)
+        if not walk.step(visits):
+            visits += walk.mass * (steps - step - 1)
             break
-    return visits, mass
+    return visits, walk.mass

@@ -1,7 +1,6 @@
-"""Whole-model sweeps: backups and forward steps, in either form."""
+"""Whole-model sweeps: backups in either form."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from crackworld.support.lanes import DOUBLES, load, spread, store, where
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
 from mdp_export.queries import Direction
-from shields_formal.values.forward import Inflow, advance_lattice, advance_rows, inflow_of
 from shields_formal.values.step import (
     Form,
     action_values,
@@ -66,7 +64,7 @@ class Sweeps:
         return out
 
     def shares(self, policy: Floats) -> Floats:
-        """A (state, action) table as `mean` and `advance` take it, and as small as it can be."""
+        """A (state, action) table as `mean` and a `Walk` take it, and as small as it can be."""
         table, running = by_action(policy), self.mdp.running
         if self.form.factored and _same_in_rows(table, running, self.form.lattice.damage_max):
             return np.ascontiguousarray(table[:, : running : self.form.lattice.damage_max])
@@ -75,33 +73,11 @@ class Sweeps:
     def mean(self, values: Floats, shares: Floats, out: Floats | None = None) -> Floats:
         """The expected next value under a policy's `shares`."""
         out = np.empty_like(values) if out is None else out
-        self.run(_mean, values, self._fitting(shares), out)
+        self.run(_mean, values, self.fitting(shares), out)
         return out
 
-    def advance(
-        self, mass: Floats, shares: Floats, visits: Floats, out: Floats, floor: float = 0.0
-    ) -> bool:
-        """Count `mass` into `visits`, and move it one step into `out`, leaving zeros behind.
-
-        A probability up to `floor` is dropped, before it slows the arithmetic by underflowing.
-        Returns False once all mass is absorbed.
-        """
-        form, shares, flows = self.form, self._fitting(shares), (floor, mass, visits, out)
-        moved = form.factored and advance_lattice(form.lattice, self._inflow, shares, *flows)
-        first = self.mdp.running if form.factored else 0
-        return advance_rows(form.rows, first, shares, self.mdp.absorbing, *flows) or moved
-
-    def push(self, mass: Floats, shares: Floats) -> Floats:
-        """The distribution over states one step after `mass`."""
-        out = np.zeros_like(mass)
-        self.advance(mass.copy(), shares, np.zeros_like(mass), out)
-        return out
-
-    @cached_property
-    def _inflow(self) -> Inflow:
-        return inflow_of(self.form.lattice)
-
-    def _fitting(self, shares: Floats) -> Floats:
+    def fitting(self, shares: Floats) -> Floats:
+        """`shares`, checked, as the kernels take it."""
         columns = self.mdp.n_states, self.mdp.running // max(self.form.lattice.damage_max, 1)
         if len(shares) != self.mdp.n_actions or shares.shape[1] not in columns:
             raise InternalError(f"A sweep needs a policy's `shares`, got shape {shares.shape}.")
