@@ -27,8 +27,10 @@ def measured(*arguments: str) -> tuple[float, float]:
     ):
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(one.memory_info().rss for one in tree))
+                # Until a new child has begun its own program, it shows its parent's memory.
+                sizes = [(one.cmdline(), one.memory_info().rss) for one in process.children(True)]
+                children = sum(size for words, size in sizes if words != command)
+                peak = max(peak, process.memory_info().rss + children)
             time.sleep(0.2)
         if process.returncode:
             log.seek(0)
