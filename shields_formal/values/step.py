@@ -107,6 +107,10 @@ def _sparse_values(
     entry, choice, one = np.uint64(t.row_ptr[low]), np.uint64(low), np.uint64(1)
     for i in range(size):
         last_choice = np.uint64(t.state_ptr[first + i + 1])
+        prefetch(t.probability, entry + np.uint64(512))
+        prefetch(t.probability, entry + np.uint64(520))
+        prefetch(t.target, entry + np.uint64(512))
+        prefetch(t.row_ptr, choice + np.uint64(256))
         while choice < last_choice:
             total, last = 0.0, np.uint64(t.row_ptr[choice + one])
             while entry < last:
@@ -149,10 +153,12 @@ def _entering(
 @inner
 def _fetch(values: Floats, there: Arrival, row: Floats) -> None:
     shift, low, high, other = there
-    for d in range(0, len(row) - DOUBLES, DOUBLES):
+    for d in range(0, low, DOUBLES):
         store(row, d, DOUBLES, values[other])
     for d in range(low, high, DOUBLES):
-        store(row, d, high - d, load(values, shift + d, high - d))
+        store(row, d, DOUBLES, load(values, shift + d, high - d))
+    for d in range(high, len(row) - DOUBLES, DOUBLES):
+        store(row, d, DOUBLES, values[other])
 
 
 @inner

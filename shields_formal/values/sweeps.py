@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from crackworld.support.errors import InternalError
 from crackworld.support.jit import in_parallel, kernel
-from crackworld.support.lanes import DOUBLES, load, spread, store, where
+from crackworld.support.lanes import DOUBLES, load, prefetch, spread, store, where
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
 from mdp_export.queries import Direction
@@ -117,13 +117,14 @@ def _extreme(
         action_values(form, values, block, worst, q, room)
         first, size = block_span(form, block)
         for i in range(0, size, DOUBLES):
-            best = spread(worst)
-            for action in range(form.n_actions):
-                value = load(q[action], i, DOUBLES)
+            prefetch(out, first + i + 4 * size)
+            best = spread(np.inf)
+            for action in range(len(q)):
+                value = sign * load(q[action], i, DOUBLES)
                 if len(allowed):
-                    value = where(load(allowed[action], first + i, size - i), value, worst)
-                best = where(sign * value < sign * best, value, best)
-            store(out, first + i, size - i, best)
+                    value = where(load(allowed[action], first + i, size - i), value, np.inf)
+                best = where(value < best, value, best)
+            store(out, first + i, size - i, sign * best)
 
 
 @kernel
