@@ -31,6 +31,16 @@ inlined = compiled(_nrt=False, forceinline=True)
 """For a small part of such a loop, which costs less than a call would."""
 
 
+def as_written(function: F) -> F:
+    """Put above a large kernel whose loops gain nothing from being unrolled or vectorised.
+
+    That halves LLVM's time. It applies to all that the kernel calls, when Python calls the kernel.
+    """
+    if isinstance(function, Kernel):
+        function.as_written = True
+    return function
+
+
 def thread_count() -> int:
     """Threads that one computation may use: `NUMBA_NUM_THREADS`, by default every core allowed."""
     threads = int(getattr(numba.config, "NUMBA_NUM_THREADS"))  # noqa: B009 - set at run time

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from crackworld import InputError
-from crackworld.support.jit import compiled, in_parallel, kernel
+from crackworld.support.jit import as_written, compiled, in_parallel, kernel
 from crackworld.support.references import Address, Box, copied
 from crackworld.support.rng import bits
 from mdp_export import MDP
@@ -201,12 +201,14 @@ class CompiledRun(Run):
             raise self._batch.error(status, 0, action, state)
 
 
+@as_written
 @kernel
 def _begin(rule: StepRule, memory: Memory, states: Ints, seed: int) -> None:
     for e in range(len(states)):
         begin(rule, memory, e, states[e], bits(bits(np.uint64(seed), 0), e))
 
 
+@as_written
 @kernel
 def _query(rule: StepRule, memory: Memory, rows: Ints, distributions: Floats) -> Ints:
     status = np.empty(len(rows), np.int64)
@@ -219,6 +221,7 @@ def _query(rule: StepRule, memory: Memory, rows: Ints, distributions: Floats) ->
     return status
 
 
+@as_written
 @kernel
 def _choose(rule: StepRule, memory: Memory, rows: Ints, actions: Ints) -> Ints:
     executed = np.empty(len(rows), np.int64)
@@ -227,6 +230,7 @@ def _choose(rule: StepRule, memory: Memory, rows: Ints, actions: Ints) -> Ints:
     return executed
 
 
+@as_written
 @kernel
 def _masks(rule: StepRule, memory: Memory, rows: Ints) -> Mask:
     masks = np.empty((len(rows), memory.rows.shape[2]), np.bool_)
@@ -235,6 +239,7 @@ def _masks(rule: StepRule, memory: Memory, rows: Ints) -> Mask:
     return masks
 
 
+@as_written
 @kernel
 def _advance(
     rule: StepRule, memory: Memory, rows: Ints, actions: Ints, states: Ints, commit: bool
@@ -257,6 +262,7 @@ def _advance(
     return status
 
 
+@as_written
 @kernel
 def _learn(rule: StepRule, memory: Memory, rows: Ints) -> None:
     for e in rows:

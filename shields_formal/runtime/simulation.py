@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crackworld.support.jit import inner
+from crackworld.support.jit import as_written, inner
 from crackworld.support.rng import bits, pick, uniform
 from mdp_export import MDP, Transitions
 from mdp_export.mdp import Floats, Ints, Mask
@@ -138,6 +138,7 @@ def successor_of(t: Transitions, choice: int, draw: float) -> int:
     return int(t.target[first + pick(t.probability[first:last], draw)])
 
 
+@as_written
 @inner
 def play_into(
     rule: StepRule,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crackworld.support.jit import inner
+from crackworld.support.jit import as_written, inner
 from mdp_export import MDP, Transitions
 from mdp_export.derived import sort_row
 from mdp_export.limits import require_memory
@@ -149,6 +149,7 @@ def _find(work: _Work, key: int) -> None:
         work.tally[FOUND] += 1
 
 
+@as_written
 @inner
 def _seed(rule: StepRule, work: _Work, states: Ints, branches: Ints, keys: Ints) -> None:
     for i, state in enumerate(states):
@@ -207,6 +208,7 @@ def _end_row(work: _Work, out: Transitions) -> None:
     work.tally[IN_ROW] = 0
 
 
+@as_written
 @inner
 def _expand(
     rule: StepRule,
