@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from crackworld import InputError
-from crackworld.support.jit import kernel
+from crackworld.support.jit import as_written, inner
 from mdp_export import MDP, Transitions
 from mdp_export.mdp import Floats, Mask
 from shields_formal.values.exact import MAX_HORIZON
@@ -76,7 +76,8 @@ def verify_certificate(mdp: MDP, certificate: Certificate, risk: float) -> float
         barred = np.zeros(shape[2:], bool)
         if vetoes is not None and stage < last:
             barred |= vetoes[branch, stage]
-        rises = _rises(mdp.transitions, now, ahead, rise, barred)
+        rises = np.ones(mdp.n_states, bool)
+        _clear_rises(mdp.transitions, now, ahead, rise, barred, rises)
         faults = {
             "U is not between 0 and 1": ~((now >= 0) & (now <= 1)),
             "U is not 1, but the state is bad": mdp.bad & (now != 1),
@@ -102,9 +103,11 @@ def _below(values: Floats, others: Floats) -> Mask:
     return (values * (1 + ROUNDING) + UNDERFLOW < others) | ((values == 0) & (others > 0))
 
 
-@kernel
-def _rises(t: Transitions, now: Floats, ahead: Floats, allowance: float, barred: Mask) -> Mask:
-    rises = np.ones(len(now), np.bool_)
+@as_written
+@inner
+def _clear_rises(
+    t: Transitions, now: Floats, ahead: Floats, allowance: float, barred: Mask, rises: Mask
+) -> None:
     for state in range(len(now)):
         for choice in range(t.state_ptr[state], t.state_ptr[state + 1]):
             change, positive = 0.0, False
@@ -117,4 +120,3 @@ def _rises(t: Transitions, now: Floats, ahead: Floats, allowance: float, barred:
             if holds and not barred[t.action[choice], state]:
                 rises[state] = False
                 break
-    return rises

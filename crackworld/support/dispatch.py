@@ -13,6 +13,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
+from inspect import iscode
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -28,10 +29,6 @@ from crackworld.support.references import referred
 
 _NEW_PASSES = hasattr(codegen.CPUCodegen, "_pass_builder")
 """Whether Numba uses LLVM's new pass manager. If not, its own passes are kept."""
-_UNUSED_PASSES = (
-    untyped_passes.WithLifting, untyped_passes.InlineClosureLikes,
-    untyped_passes.InlineInlinables, typed_passes.NopythonRewrites,
-)  # fmt: skip
 _SIGNATURES: dict[Any, Any] = {}
 
 
@@ -188,7 +185,10 @@ def _quicker_numba(library: type[_Library]) -> Iterator[None]:
 class _Compiler(compiler.Compiler):
     def define_pipelines(self) -> Any:
         (pipeline,) = super().define_pipelines()
-        pipeline.passes = [one for one in pipeline.passes if one[0] not in _UNUSED_PASSES]
+        unused: list[Any] = [typed_passes.NopythonRewrites]  # it fuses operations on whole arrays
+        if not any(map(iscode, self.state.func_id.code.co_consts)):
+            unused.append(untyped_passes.InlineClosureLikes)
+        pipeline.passes = [one for one in pipeline.passes if one[0] not in unused]
         return [pipeline]
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from crackworld import CrackworldEnv, InputError, Outcome, Tile, World
 from crackworld.rules import WAIT, Rounding, build_rules, exact, outcome_of
-from crackworld.support.jit import in_parallel, kernel
+from crackworld.support.jit import in_parallel, inner, kernel
 from crackworld.support.read_only import sealed
 from mdp_export.gridworld.programs import jani_text, prism_text
 from mdp_export.limits import check_lattice, require_memory
@@ -40,7 +40,7 @@ class Lattice(NamedTuple):
     damage_max: int
 
 
-@kernel
+@inner
 def state_number(lattice: Lattice, place: int, battery: int, damage: int) -> int:
     """The state that a place with this battery and damage, in ticks, belongs to."""
     places, top, width = lattice.places, lattice.battery_max, lattice.damage_max
@@ -50,12 +50,10 @@ def state_number(lattice: Lattice, place: int, battery: int, damage: int) -> int
     return top * places * width + outcome - 1
 
 
-@kernel
-def _state_numbers(lattice: Lattice, place: Ints, battery: Ints, damage: Ints) -> Ints:
-    numbers = np.empty(len(place), np.int64)
+@inner
+def _number(lattice: Lattice, place: Ints, battery: Ints, damage: Ints, numbers: Ints) -> None:
     for i in range(len(place)):
         numbers[i] = state_number(lattice, place[i], battery[i], damage[i])
-    return numbers
 
 
 class CrackworldMDP(MDP):
@@ -110,8 +108,10 @@ class CrackworldMDP(MDP):
     def state_of_ticks(self, cell: ArrayLike, battery: ArrayLike, damage: ArrayLike) -> Ints:
         """State numbers of the simulator's own cells and ticks, unchecked."""
         columns = np.broadcast_arrays(self._place[np.asarray(cell)], battery, damage)
-        flat = (np.array(column, np.int64).ravel() for column in columns)
-        return _state_numbers(self.lattice, *flat).reshape(columns[0].shape)
+        place, battery, damage = (np.array(column, np.int64).ravel() for column in columns)
+        numbers = np.empty(columns[0].shape, np.int64)
+        _number(self.lattice, place, battery, damage, numbers.ravel())
+        return numbers
 
     def ticks_of_state(self, state: ArrayLike) -> tuple[Ints, Ints, Ints]:
         """Cell, battery ticks and damage ticks of states. All are -1 for the three endings."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from crackworld.support.jit import inner
+from crackworld.support.jit import as_written, inner
 from mdp_export import Transitions
 from mdp_export.mdp import Ints, Mask
 
@@ -28,6 +28,7 @@ def graph_of(t: Transitions) -> Graph:
     return Graph(t, t.owners(), pointer[:-1], source)
 
 
+@as_written
 @inner
 def _reverse(t: Transitions, pointer: Ints, source: Index) -> None:
     for state in t.target:
@@ -52,6 +53,7 @@ def attractor(graph: Graph, seeds: Mask, forced: bool, barred: Mask, hit: Mask) 
     return inside
 
 
+@as_written
 @inner
 def _attract(
     graph: Graph, inside: Mask, forced: bool, barred: Mask, hit: Mask, missing: Index, queue: Index
@@ -117,6 +119,7 @@ def _search(t: Transitions, within: Mask, dropped: Mask, stop_at_cycle: bool) ->
     return Components(number, states[: pointer[found]], pointer[: found + 1])
 
 
+@as_written
 @inner
 def _tarjan(
     t: Transitions,
@@ -177,6 +180,7 @@ def _tarjan(
     return found
 
 
+@as_written
 @inner
 def _drop_leaving(t: Transitions, component: Index, dropped: Mask) -> bool:
     changed = False
