@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import signal
 import subprocess
 import sys
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from compare.running import rehearsal
 from crackworld.support import kernel_cache
 from crackworld.support.jit import inner, kernel
 
@@ -161,3 +163,36 @@ def test_a_tuple_of_arrays_is_read_by_reference_and_nothing_leaks():
     assert tail.tolist() == [35]  # it outlives its tuple
     _scale(given.inside, 1, 1.0)  # a part can still be called from Python
     assert second[1] == 5 and gc.isenabled()
+
+
+def test_the_rehearsal_reaches_the_large_formal_kernels():
+    code = """
+from compare.running.rehearsal import rehearse
+from shields_formal.runtime.simulation import play_into
+from shields_formal.tailoring.lagrangian import _choose
+from shields_formal.verify.product import _expand
+rehearse()
+assert play_into.signatures and _choose.signatures and _expand.signatures
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_child_compiles_ahead_only_after_a_miss_and_ends_with_the_block(
+    cores, tmp_path, monkeypatch
+):
+    (tmp_path / "ahead.py").write_text(PARTS + "\n@kernel\ndef two():\n    return helper()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(rehearsal, "thread_count", lambda: cores)
+    children, popen = [], subprocess.Popen
+
+    def recorded(*arguments, **options):
+        children.append(popen(*arguments, **options))
+        return children[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", recorded)
+    for _ in range(2):  # compiled, and then found in the cache
+        with rehearsal.compiling_ahead():
+            assert importlib.import_module("ahead").two() == 10
+        del sys.modules["ahead"]
+        assert [child.returncode for child in children] == [-signal.SIGKILL] * (cores - 1)

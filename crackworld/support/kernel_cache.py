@@ -12,8 +12,8 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from enum import EnumMeta
 from functools import cache
 from pathlib import Path
@@ -28,6 +28,7 @@ from numba.extending import is_jitted
 from crackworld.support.references import layout
 
 LIBRARIES = {"llvmlite", "numba", "numpy", "scipy", *sys.stdlib_module_names}
+_listeners: list[Callable[[], None]] = []
 
 
 class KernelCache(NullCache):
@@ -37,9 +38,12 @@ class KernelCache(NullCache):
         self._kernel, self._open = kernel, files
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        found = self._files(signature).load_overload(signature, context)
+        files = self._files(signature)
+        found = files.load_overload(signature, context)
         if found is None:
             _announce_once()
+            while _listeners and not isinstance(files, NullCache):
+                _listeners.pop()()
         return found
 
     def save_overload(self, signature: Any, result: Any) -> None:
@@ -57,6 +61,17 @@ class KernelCache(NullCache):
         except RuntimeError:  # it found no folder
             _warn_once()
             return NullCache()
+
+
+@contextmanager
+def before_compiling(listener: Callable[[], None]) -> Iterator[None]:
+    """Call `listener` once, when the block first misses a kernel that can be cached."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            _listeners.remove(listener)
 
 
 @cache
