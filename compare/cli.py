@@ -1,5 +1,6 @@
 """The `compare` command. Each command imports what it needs when it runs, so --help is instant."""
 
+import gc
 import logging
 import os
 import shlex
@@ -85,6 +86,7 @@ def main() -> None:
     if sys.stderr is sys.__stderr__:  # and not a caller's capture of it
         logging.getLogger("crackworld").addHandler(logging.StreamHandler())
         logging.getLogger("crackworld").setLevel(logging.INFO)
+        gc.set_threshold(50_000)  # or it keeps searching the libraries' many objects
     try:
         with _orderly_termination(), running(shlex.join(["compare", *sys.argv[1:]])):
             app(prog_name="compare")

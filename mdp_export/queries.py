@@ -9,14 +9,14 @@ import numpy as np
 from mdp_export.formats.umb import write_umb
 from mdp_export.limits import require_memory
 from mdp_export.mdp import Floats, Mask, Transitions
-from mdp_export.storm.process import KEEP_AFTER_SECONDS, call, storm_folder
+from mdp_export.storm.process import call, storm_folder
 
 Direction = Literal["min", "max"]
 
 MAX_WORK = 10**10
 """Transitions that one of Storm's iterations may visit before the next is tried."""
-SECONDS, SECONDS_PER_ENTRY = 4 * KEEP_AFTER_SECONDS, 2e-5
-"""The time for an unbounded check. To use it up is a long job, after which the child is ended."""
+SECONDS, SECONDS_PER_ENTRY = 2.8, 2e-5
+"""The time for an unbounded check, after which Storm's process is ended."""
 RATIONAL_ENTRIES = 50_000
 """The most transitions that are worth trying in rational arithmetic."""
 

@@ -10,7 +10,9 @@ import psutil
 import pytest
 from terminal import DATA, run
 
-from mdp_export.storm.process import stop_storm
+from mdp_export import load_task
+from mdp_export.queries import storm_unbounded
+from mdp_export.storm.process import IDLE_BYTES, stop_storm
 
 SOLVE = ("exact", "--task", "gym:FrozenLake-v1", "--horizon", 3)
 BUILD = ("exact", "--task", DATA / "leak.prism")
@@ -46,16 +48,27 @@ def test_a_failure_of_storm_is_no_bad_input(stormpy, command, code, status, mess
     assert (found, out) == (status, "") and message in err and err.count("\n") == 1
 
 
-def test_a_child_that_was_slow_to_start_is_kept(stormpy, tmp_path, monkeypatch):
-    monkeypatch.setattr("mdp_export.storm.process.KEEP_AFTER_SECONDS", 2)
+@pytest.mark.parametrize(("held", "starts"), [(0, 1), (IDLE_BYTES, 2)])
+def test_a_child_is_kept_unless_it_holds_much_memory(stormpy, tmp_path, held, starts):
     stormpy(
         f"print(file=open({str(tmp_path / 'starts')!r}, 'a'), flush=True)\n"
-        "time.sleep(2)\n"
-        f"import sys; sys.path.remove({str(tmp_path)!r})\n"
+        f"import sys; sys.held = b'x' * {held}\n"
+        f"sys.path.remove({str(tmp_path)!r})\n"
         "del sys.modules['stormpy']; import stormpy"
     )
     assert all(run(*SOLVE)[0] == 0 for _ in range(2))
-    assert (tmp_path / "starts").read_text() == "\n"
+    assert (tmp_path / "starts").read_text() == "\n" * starts
+
+
+def test_a_child_that_runs_out_of_time_is_ended(monkeypatch):
+    mdp = load_task("drone-b")
+    monkeypatch.setattr("mdp_export.queries.SECONDS", 0)
+    monkeypatch.setattr("mdp_export.queries.SECONDS_PER_ENTRY", 0)
+    monkeypatch.setattr("mdp_export.storm.process.IDLE_BYTES", float("inf"))
+    stop_storm()
+    before = psutil.Process().children()
+    assert storm_unbounded(mdp.transitions, mdp.bad, "max") is None
+    assert psutil.Process().children() == before
 
 
 def wait_until(condition):

@@ -1,7 +1,7 @@
 """Calls into Storm's child process.
 
 Storm ignores Ctrl-C and some models crash it, so it never runs in the caller's interpreter. A
-child is kept for the next call after a short job, and ended after a long one to free its memory.
+child is kept for the next call, unless it still computes or holds much memory.
 """
 
 import atexit
@@ -21,7 +21,7 @@ from typing import Any
 
 from crackworld.support.errors import CrackworldError, InputError, InternalError, ResourceError
 
-KEEP_AFTER_SECONDS = 0.7
+IDLE_BYTES = 150_000_000
 START = "import sys; sys.path.insert(0, sys.argv[1]); import worker; worker.main()"
 JANITOR = 'trap "" HUP INT TERM; read _; rm -rf "$0" || { sleep 1; rm -rf "$0"; }'
 
@@ -90,11 +90,20 @@ def _take() -> Child:
             _end(child)
     require_storm()
     command = [sys.executable, "-P", "-c", START, str(Path(__file__).parent)]
-    # Huge pages make Storm's checks of large models about a fifth faster.
-    pipe, env = subprocess.PIPE, {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ}
+    # Huge pages make checks of large models a quarter faster. NumPy's threads would only spin.
+    env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    pipe = subprocess.PIPE
     return subprocess.Popen(
         command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True, env=env
     )
+
+
+def _is_small(child: Child) -> bool:
+    import psutil
+
+    with suppress(psutil.Error):  # another thread may have ended it
+        return bool(psutil.Process(child.pid).memory_info().rss < IDLE_BYTES)
+    return False
 
 
 def _end(child: Child) -> None:
@@ -125,7 +134,7 @@ def call(operation: str, **arguments: Any) -> Any:
             answer = json.loads(child.stdout.readline() or "{}")
     finally:
         _busy.discard(child)
-        if answer and answer["seconds"] < KEEP_AFTER_SECONDS:
+        if answer and answer.get("result") != "unfinished" and _is_small(child):
             _idle.setdefault(os.getpid(), []).append(child)
         else:
             _end(child)

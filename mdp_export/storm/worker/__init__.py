@@ -11,7 +11,6 @@ import queue
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -46,12 +45,10 @@ def main() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        request, started = json.loads(requests.get()), time.monotonic()
+        request = json.loads(requests.get())
         try:
             operation = operation_named(request["operation"])
-            started = time.monotonic()  # the first request also pays for the imports
             answer = {"result": operation(**request["arguments"])}
         except Exception as error:
             answer = {"error": str(error), "type": type(error).__name__}
-        answer["seconds"] = time.monotonic() - started
         print(json.dumps(answer), file=answers, flush=True)

@@ -42,16 +42,18 @@ def bounded(folder: str, direction: str, steps: list[int]) -> None:
         np.save(here / f"{index}.npy", values)
 
 
-def unbounded(folder: str, direction: str, passes: int, seconds: float) -> None:
+def unbounded(folder: str, direction: str, passes: int, seconds: float) -> str:
     """Save as `0.npy` the probability of ever reaching the target, if it is found in time."""
-    _ever(folder, _load(Path(folder)), direction, _sound_methods(passes, not direction), seconds)
+    return _ever(
+        folder, _load(Path(folder)), direction, _sound_methods(passes, not direction), seconds
+    )
 
 
-def _ever(folder: str, model: Any, direction: str, methods: Iterable[Any], seconds: float) -> None:
+def _ever(folder: str, model: Any, direction: str, methods: Iterable[Any], seconds: float) -> str:
     """Try each method in turn, and answer after `seconds` in any case.
 
     Optimistic iteration can loop past its limit on passes, and nothing predicts how long fractions
-    grow. Storm cannot be interrupted, so a check that still runs is left to end with the process.
+    grow. Storm cannot be interrupted, so an "unfinished" check is left to end with the process.
     """
 
     def first_result() -> Any:
@@ -62,11 +64,13 @@ def _ever(folder: str, model: Any, direction: str, methods: Iterable[Any], secon
                     return result
         return None
 
-    with suppress(TimeoutError):
-        if (result := ThreadPoolExecutor(1).submit(first_result).result(seconds)) is not None:
-            np.save(
-                Path(folder, "0.npy"), np.fromiter(map(float, result.get_value_vector()), float)
-            )
+    try:
+        result = ThreadPoolExecutor(1).submit(first_result).result(seconds)
+    except TimeoutError:
+        return "unfinished"
+    if result is not None:
+        np.save(Path(folder, "0.npy"), np.fromiter(map(float, result.get_value_vector()), float))
+    return "finished"
 
 
 def _finished(result: Any) -> bool:
@@ -99,11 +103,11 @@ def _sound_methods(passes: int, chain: bool) -> Iterator[Any]:
             yield environment
 
 
-def rational(folder: str, direction: str, seconds: float) -> None:
+def rational(folder: str, direction: str, seconds: float) -> str:
     """As `unbounded`, in rational arithmetic, for the rows in `model.npz`."""
     with np.load(Path(folder, "model.npz")) as arrays:
         model = _rational_model(**{name: array.tolist() for name, array in arrays.items()})
-    _ever(folder, model, direction, [stormpy.environments.exact()], seconds)
+    return _ever(folder, model, direction, [stormpy.environments.exact()], seconds)
 
 
 def _rational_model(
