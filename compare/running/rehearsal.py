@@ -20,6 +20,7 @@ from crackworld import Map, make_world
 from crackworld.support.jit import thread_count
 from crackworld.support.kernel_cache import before_compiling
 from mdp_export import CrackworldMDP
+from mdp_export.derived import induced_chain
 from shields_formal import evaluate, least_risk
 from shields_formal.values.sweeps import Sweeps
 
@@ -49,16 +50,19 @@ def compiling_ahead() -> Iterator[None]:
 
 
 def rehearse() -> None:
-    """Call the formal kernels with the types that a report gives them."""
+    """Call the formal kernels with the types that a report gives them.
+
+    The report needs the least risk first. The rest go in the reverse of its order, so that the two
+    processes do not compile the same kernels side by side.
+    """
     mdp = CrackworldMDP(make_world("default", MAP, **SETTINGS))
     agent = np.full((mdp.n_states, mdp.n_actions), 1 / mdp.n_actions)
-    least_risk(mdp)
-    for kind in ("classical", "offline", "memoryless", "tailored"):
-        risk = None if kind == "classical" else RISK
-        shield = build_shield(mdp, kind, risk, agent, STEPS, engine="sweep")
-        evaluate(shield, agent, STEPS, proposals="action", engine="sweep", simulate=False)
-    Flow(mdp, agent, STEPS)
     Sweeps(mdp).q(least_risk(mdp).values)
+    Flow(mdp, agent, STEPS)
+    induced_chain(mdp.transitions, agent, mdp.starts, mdp.bad)
+    for kind in ("tailored", "memoryless", "offline"):
+        shield = build_shield(mdp, kind, RISK, agent, STEPS, engine="sweep")
+    evaluate(shield, agent, STEPS, proposals="action", engine="sweep", simulate=False)
 
 
 def _end_with_parent() -> None:
