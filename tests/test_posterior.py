@@ -91,6 +91,19 @@ def test_outcomes_match_backward_values():
     assert Flow(mdp, policy, 150).risk() == pytest.approx(ever, rel=2e-7)
 
 
+def test_a_policy_and_values_may_be_in_single_precision():
+    world, mdp, table, policy = small("cm.\nr.g", 12)
+    played = simulate(world, table_controller(table, 50), 50)
+    windows, values = Windows.of(played, 12, [4]), viability(mdp, policy, [4], engine="sweep")
+    single, double = (
+        Flow(mdp, policy.astype(kind), 12, [4], [2]).best_prediction(
+            played.history, windows.step, windows.episode, values.astype(kind), 2
+        )
+        for kind in (np.float32, np.float64)
+    )
+    assert single == pytest.approx(double, abs=1e-6)
+
+
 def test_three_parts_add_up_only_with_the_true_posterior():
     world, mdp, table, policy = small("cmm\nr.m\n..g", 30, step_drain=0.05)
     values = viability(mdp, policy, [4], engine="sweep")

@@ -107,7 +107,7 @@ class Flow:
             _expect(
                 mdp.rules, history.cell, history.battery, history.action, chosen, episode,
                 first, last, first_row, last_row, self._prior(action, length),
-                np.ascontiguousarray(values), room, result,
+                np.ascontiguousarray(values, np.float64), room, result,
             )  # fmt: skip
         return result
 

@@ -81,7 +81,7 @@ class Sweeps:
         columns = self.mdp.n_states, self.mdp.running // max(self.form.lattice.damage_max, 1)
         if len(shares) != self.mdp.n_actions or shares.shape[1] not in columns:
             raise InternalError(f"A sweep needs a policy's `shares`, got shape {shares.shape}.")
-        return np.ascontiguousarray(shares)
+        return np.ascontiguousarray(shares, np.float64)
 
 
 @kernel
