@@ -8,6 +8,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+import numba
 import numpy as np
 import pytest
 
@@ -196,3 +197,12 @@ def test_a_child_compiles_ahead_only_after_a_miss_and_ends_with_the_block(
             assert importlib.import_module("ahead").two() == 10
         del sys.modules["ahead"]
         assert [child.returncode for child in children] == [-signal.SIGKILL] * (cores - 1)
+
+
+def test_a_users_own_numba_code_compiles_after_ours():
+    def source(n):
+        return np.zeros(max(n, 2)) + min(n, 1)
+
+    ours = kernel(source)
+    assert ours(3).tolist() == numba.njit(source)(3).tolist() == [1, 1, 1]
+    assert numba.njit(lambda n: ours(n).sum())(4) == 4
