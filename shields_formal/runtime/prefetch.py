@@ -5,14 +5,8 @@ choices, to their transitions, and to the successors' values. A call follows one
 come a little after the call for the link before it. Nothing here changes a result.
 """
 
-from typing import Any
-
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
-
 from crackworld.support.jit import inner
+from crackworld.support.lanes import prefetch
 from mdp_export import Transitions
 from mdp_export.mdp import Floats, Ints
 from shields_formal.runtime.rule import BUDGET, PESSIMISTIC, TAILORED, StepRule
@@ -26,23 +20,6 @@ MOST = 64
 """The transitions of one state that are asked for."""
 
 
-@intrinsic
-def _prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start to load an item of a contiguous array. An index out of range does no harm."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
-        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read, into every cache, as data
-        kind = ir.FunctionType(ir.VoidType(), [address.type] + [cgutils.int32_t] * 3)
-        builder.call(
-            builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind),
-            [address, *flags],
-        )
-
-    return types.none(array, types.intp), build
-
-
 @inner
 def _entries(t: Transitions, state: int) -> tuple[int, int]:
     first = t.row_ptr[t.state_ptr[state]]
@@ -53,16 +30,16 @@ def _entries(t: Transitions, state: int) -> tuple[int, int]:
 def fetch_rows(t: Transitions, state: int, link: int) -> None:
     """Towards the transitions of all of a state's choices."""
     if link == STATE:
-        _prefetch(t.state_ptr, state)
+        prefetch(t.state_ptr, state)
     elif link == CHOICES:
         for choice in (t.state_ptr[state], t.state_ptr[state + 1]):
-            _prefetch(t.action, choice)
-            _prefetch(t.row_ptr, choice)
+            prefetch(t.action, choice)
+            prefetch(t.row_ptr, choice)
     elif link == ROWS:
         first, last = _entries(t, state)
         for entry in range(first, last + 7, 8):  # a cache line holds 8 probabilities
-            _prefetch(t.target, entry)
-            _prefetch(t.probability, entry)
+            prefetch(t.target, entry)
+            prefetch(t.probability, entry)
 
 
 @inner
@@ -72,8 +49,8 @@ def fetch_row(t: Transitions, state: int, action: int, link: int) -> None:
         fetch_rows(t, state, link)
     elif 0 <= action < t.state_ptr[state + 1] - t.state_ptr[state]:
         entry = t.row_ptr[t.state_ptr[state] + action]
-        _prefetch(t.target, entry)
-        _prefetch(t.probability, entry)
+        prefetch(t.target, entry)
+        prefetch(t.probability, entry)
 
 
 @inner
@@ -81,7 +58,7 @@ def fetch_successors(t: Transitions, state: int, values: Floats | Ints) -> None:
     """The last link: what `values` holds for each successor of a state."""
     first, last = _entries(t, state)
     for entry in range(first, last):
-        _prefetch(values, t.target[entry])
+        prefetch(values, t.target[entry])
 
 
 @inner
@@ -89,12 +66,12 @@ def fetch_step(rule: StepRule, node: int, state: int, successor: int, link: int)
     """Towards what `advance` reads on the way from a state at a node to its successor."""
     t, certified = rule.t, rule.tag == TAILORED and node != OFF_TREE
     if link == STATE:
-        _prefetch(t.state_ptr, successor)
-        _prefetch(rule.bad, successor)
+        prefetch(t.state_ptr, successor)
+        prefetch(rule.bad, successor)
     elif link == CHOICES:
         for choice in (t.state_ptr[successor], t.state_ptr[successor + 1] - 1):
-            _prefetch(t.action, choice)
-            _prefetch(rule.gap, choice)
+            prefetch(t.action, choice)
+            prefetch(rule.gap, choice)
     if rule.tag == BUDGET:
         fetch_rows(t, state, link)
     elif rule.tag == PESSIMISTIC or certified:
@@ -102,7 +79,7 @@ def fetch_step(rule: StepRule, node: int, state: int, successor: int, link: int)
     if certified and rule.tables.shape[1] == 2:  # a stationary certificate
         branch = (node - 1) // 2
         for action in range(rule.vetoes.shape[2] if link == CHOICES else 0):
-            _prefetch(rule.vetoes[branch, 0, action], successor)
+            prefetch(rule.vetoes[branch, 0, action], successor)
         if link == VALUES:
             fetch_successors(t, successor, rule.tables[branch, 0])
     elif link == VALUES and rule.tag == PESSIMISTIC:
