@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# The pinned versions have no wheels for Python 3.15, so pip would compile them there.
+PINS = $(shell $(BIN)/python -c 'import sys; print("-c constraints.txt" * (sys.version_info < (3, 15)))')
+INSTALL = $(BIN)/python -m pip install --quiet --prefer-binary $(PINS) --editable
 
 .PHONY: report test lint benchmark
 

@@ -60,7 +60,7 @@ class FixedMapRecipe:
         rows = len(plan.worlds) * (3 * len(settings.horizons) + 1)
         (seed,) = derived_seeds(plan.seed, "held-out episodes")
         self.held_out = HeldOut(plan.episodes, seed, settings.tau, plan.engine, rows)
-        # Only steps hold a model, so its transitions goes when its last step ends.
+        # Only steps hold a model, so its memory is freed when its last step ends.
         self.models: WeakValueDictionary[World, CrackworldMDP] = WeakValueDictionary()
         self.trained: dict[Any, Any] = {}
         for name, horizons in (("multi", settings.horizons), ("single", (SINGLE_HORIZON,))):
