@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from compare.results import check_folder
 from compare.results.typed import Result
 from compare.running.cache import Cache
 from compare.running.plan import Plan, make_plan
+from compare.running.rehearsal import compiling_ahead
 from compare.running.runner import Runner
 from compare.running.workers import Threads
 from crackworld import InputError, Map
@@ -87,7 +89,10 @@ def report(
     if supplied and preset == "paper":
         raise InputError("--preset paper follows the paper, so it takes no --agent or --critic.")
 
-    with Runner(Threads(_threads(plan)), cache or Cache(), show_progress) as runner:
+    with (
+        nullcontext() if preset == "paper" else compiling_ahead(),
+        Runner(Threads(_threads(plan)), cache or Cache(), show_progress) as runner,
+    ):
         if preset == "paper":
             tables, about = paper_tables(plan, runner, Sizes()), paper_settings(plan, Sizes())
         else:
