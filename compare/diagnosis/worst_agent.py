@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crackworld import History, Simulator
-from crackworld.support.jit import kernel
+from crackworld.support.jit import as_written, kernel
 from crackworld.support.lanes import DOUBLES, any_set, load, spread, store, where
 from mdp_export import CrackworldMDP
 from mdp_export.mdp import Floats
@@ -80,6 +80,7 @@ def greatest_risks(mdp: CrackworldMDP, frozen: Frozen, discount: float = 1.0) ->
     return values
 
 
+@as_written
 @kernel
 def _raise_risk(
     form: Form,

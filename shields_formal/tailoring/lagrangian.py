@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crackworld.support.jit import inlined, inner, kernel
+from crackworld.support.jit import as_written, inlined, inner, kernel
 from crackworld.support.lanes import DOUBLES, load, prefetch, spread, store, where
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
@@ -139,6 +139,7 @@ class Planner:
         return np.asarray(vetoes[0])
 
 
+@as_written
 @kernel
 def _choose(
     form: Form, low: int, high: int, costs: _Costs, values: Floats, out: Floats, veto: Mask

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crackworld.support.errors import InternalError
-from crackworld.support.jit import in_parallel, kernel
+from crackworld.support.jit import as_written, in_parallel, kernel
 from crackworld.support.lanes import DOUBLES, load, prefetch, spread, store, where
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Mask
@@ -96,6 +96,7 @@ def _same_in_rows(table: Floats, size: int, width: int) -> bool:
     return True
 
 
+@as_written
 @kernel
 def _each(form: Form, low: int, high: int, values: Floats, fill: float, out: Floats) -> None:
     q, room = scratch(form)
@@ -107,6 +108,7 @@ def _each(form: Form, low: int, high: int, values: Floats, fill: float, out: Flo
                 store(out[action], first + i, size - i, load(q[action], i, DOUBLES))
 
 
+@as_written
 @kernel
 def _extreme(
     form: Form, low: int, high: int, values: Floats, sign: float, allowed: Mask, out: Floats
@@ -127,6 +129,7 @@ def _extreme(
             store(out, first + i, size - i, sign * best)
 
 
+@as_written
 @kernel
 def _mean(form: Form, low: int, high: int, values: Floats, shares: Floats, out: Floats) -> None:
     q, room = scratch(form)
