@@ -1,5 +1,6 @@
 """The `compare` command. Each command imports what it needs when it runs, so --help is instant."""
 
+import atexit
 import gc
 import logging
 import os
@@ -87,6 +88,7 @@ def main() -> None:
         logging.getLogger("crackworld").addHandler(logging.StreamHandler())
         logging.getLogger("crackworld").setLevel(logging.INFO)
         gc.set_threshold(50_000)  # or it keeps searching the libraries' many objects
+        atexit.register(gc.freeze)  # and would do so at exit, for more than a second
     try:
         with _orderly_termination(), running(shlex.join(["compare", *sys.argv[1:]])):
             app(prog_name="compare")
