@@ -180,3 +180,12 @@ def test_the_training_example():
     free, safe = (example["experiment"](mdp, env, kind, 512, 0) for kind in ("none", "classical"))
     assert free["training failures"] > safe["training failures"] and free["exact risk"] > 0.3
     assert safe["exact risk"] == pytest.approx(mdp.from_start(least_risk(mdp).values))
+
+
+def test_a_slip_by_the_global_generator_is_refused(monkeypatch):
+    def slip(self, action):
+        return action if np.random.rand() < self.prob else 0  # noqa: NPY002
+
+    monkeypatch.setattr(f"{SLIP.replace(':', '.')}.action", slip)
+    with pytest.raises(InputError, match="NumPy's global generator"):
+        from_gymnasium(gap())

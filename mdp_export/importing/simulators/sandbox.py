@@ -179,6 +179,11 @@ class _Unpickler(pickle.Unpickler):
     """Likewise. It only ever reads what `_Pickler` wrote in this process."""
 
 
+def numpy_state() -> bytes:
+    """The state of NumPy's global generator."""
+    return pickle.dumps(np.random.get_state())  # noqa: NPY002
+
+
 class Outside:
     """Notices what would escape the search: another generator in use, or a table that changes."""
 
@@ -195,7 +200,7 @@ class Outside:
         self._contents = {name: sandbox.contents(name) for name in sandbox.named}
 
     def _states(self) -> Iterable[tuple[Any, Any]]:
-        yield "NumPy's global generator, np.random", pickle.dumps(np.random.get_state())  # noqa: NPY002
+        yield "NumPy's global generator, np.random", numpy_state()
         yield "Python's global generator, random", random.getstate()
         torch = sys.modules.get("torch")
         yield "torch's global generator", torch and torch.get_rng_state().numpy().tobytes()

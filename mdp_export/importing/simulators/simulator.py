@@ -23,7 +23,7 @@ from mdp_export.importing.simulators.draws import Unlistable
 from mdp_export.importing.simulators.known import EnvKind, NoRoom, env_kind_of
 from mdp_export.importing.simulators.layouts import Layouts
 from mdp_export.importing.simulators.named import is_formula
-from mdp_export.importing.simulators.sandbox import Sandbox
+from mdp_export.importing.simulators.sandbox import Sandbox, numpy_state
 from mdp_export.keys import Ending, Key
 from mdp_export.observations import hashable
 
@@ -125,12 +125,15 @@ class GymSimulator(Reader):
         that it makes of each. Then each is tried once, and not once for each way to slip."""
         acting = [w for w in self.shaping if effect_of(w) & (Effect.ACTIONS | Effect.DYNAMICS)]
         acting = [wrapper for wrapper in acting if type(wrapper) is not Layouts]
-        if not acting or class_name(type(slip := acting[0])) != SLIPPERY:
+        if not acting or class_name(type(slip := acting[0])) != SLIPPERY or "action" in vars(slip):
             return None
+        before = numpy_state()
         mix: list[dict[int, float]] = [defaultdict(float) for _ in range(self.n_actions)]
         for action, row in enumerate(mix):
             for inner, chance in self.sandbox.draws.branches(lambda: slip.action(action)):  # noqa: B023
                 row[int(inner)] += chance
+        if numpy_state() != before:  # up to MiniGrid 3.1; the search then refuses, and says why
+            return None
         slip.action = int
         return mix
 
