@@ -100,8 +100,8 @@ def policy_table(mdp: MDP, policy: Policy) -> Floats:
     agent = _as_agent(mdp, policy)
     outputs, rows = _outputs(mdp, agent, policy)
     if rows is not None and mdp.enabled.all():  # convert each observation's row once
-        return _checked(mdp, _spread(_converted(agent, outputs, np.True_), rows))
-    return _checked(mdp, _converted(agent, _spread(outputs, rows), mdp.enabled))
+        return checked_rows(mdp, _spread(_converted(agent, outputs, np.True_), rows))
+    return checked_rows(mdp, _converted(agent, _spread(outputs, rows), mdp.enabled))
 
 
 def masked_policy(mdp: MDP, policy: Policy, mask: Mask) -> Floats:
@@ -114,7 +114,7 @@ def masked_policy(mdp: MDP, policy: Policy, mask: Mask) -> Floats:
     if not (agent.greedy or agent.logits):
         return _within(policy_table(mdp, policy), mask)
     return _within(
-        _checked(mdp, _converted(agent, _spread(*_outputs(mdp, agent, policy)), mask)), mask
+        checked_rows(mdp, _converted(agent, _spread(*_outputs(mdp, agent, policy)), mask)), mask
     )
 
 
@@ -138,7 +138,7 @@ def follow_agent(mdp: MDP, policy: Policy) -> Follower:
         rows = _shares(allowed)
         if len(live := np.flatnonzero(~mdp.absorbing[states])):
             outputs = ask(states, last_actions) if agent.remembers else table[states[live]]
-            rows[live] = _checked(mdp, _converted(agent, outputs, allowed[live]), states[live])
+            rows[live] = checked_rows(mdp, _converted(agent, outputs, allowed[live]), states[live])
         return rows if mask is None else _within(rows, mask)
 
     return step
@@ -207,7 +207,7 @@ def _by_number(mdp: MDP, function: Any) -> Floats:
     origin = mdp.numbered_observations().index
     asker = replace(_asker(mdp, Agent(function)), fits=lambda _: True)
     answer = asker.ask(origin.copy(), rows=(mdp.n_states, mdp.own_states))[0]
-    table = _checked(mdp, _by_state(mdp, answer))
+    table = checked_rows(mdp, _by_state(mdp, answer))
     refuse_sampling(
         lambda copies: asker.ask(np.tile(origin, copies), rows=(copies * len(answer),))[0],
         answer,
@@ -260,7 +260,7 @@ def _within(rows: Floats, mask: Mask) -> Floats:
     return _shares(np.where(kept.any(axis=1, keepdims=True), kept, mask))
 
 
-def _checked(mdp: MDP, given: NDArray[Any], states: Ints | None = None) -> Floats:
+def checked_rows(mdp: MDP, given: NDArray[Any], states: Ints | None = None) -> Floats:
     """Distributions or actions, for `states` or else for all, as rows that sum to 1."""
     some = slice(None) if states is None else states
     ended, number = mdp.absorbing[some], range(mdp.n_states) if states is None else states

@@ -127,6 +127,17 @@ def test_factored_sweeps_equal_sparse_rows_and_storm(world):
         assert engine_difference(storm[1], sweep[1], bounded=False) < 1e-7
 
 
+def test_a_table_that_sees_no_damage_is_checked_and_scaled_like_any_other():
+    mdp = CrackworldMDP(make_world(map=parse_map("cm.\n.mg"), step_drain=0.1))
+    rows = np.random.default_rng(0).dirichlet(np.ones(mdp.n_actions), len(mdp.observations))
+    table = (rows * (1 + 1e-7))[mdp.observations.index]
+    one, other = (viability(mdp, np.array(table, order=o), [20], engine="sweep") for o in "CF")
+    assert np.array_equal(one, other) and one.min() < 0.5
+    table[mdp.observations.index == 3] *= 2
+    with pytest.raises(InputError, match=r"state 300 .* sums to 2"):
+        viability(mdp, np.asfortranarray(table), [20], engine="sweep")
+
+
 @pytest.mark.parametrize("allow_wait", [True, False])
 @pytest.mark.parametrize(
     "rules",

@@ -22,7 +22,7 @@ from mdp_export.limits import require_memory
 from mdp_export.mdp import Floats, Ints, Mask
 from mdp_export.queries import Direction, storm_bounded, storm_rational, storm_unbounded
 from mdp_export.storm.process import require_storm
-from shields_formal.policies import Policy, policy_table
+from shields_formal.policies import Policy, checked_rows, policy_table
 from shields_formal.values.forward import pushed
 from shields_formal.values.sweeps import Sweeps, by_action
 from shields_formal.values.unbounded.bounds import NEGLIGIBLE, enclose
@@ -85,6 +85,17 @@ def _resolve(mdp: MDP, policy: Policy, target: Mask) -> tuple[Direction, Floats 
     )
 
 
+def _shares_of_rows(mdp: MDP, policy: Policy) -> Floats | None:
+    """The `shares` of a table that does not see damage. To check it whole would take ten sweeps."""
+    shape = mdp.n_states, mdp.n_actions
+    if mdp.lattice is None or type(policy) is not np.ndarray or policy.shape != shape:
+        return None
+    if policy.dtype != np.float64 or not policy.flags.f_contiguous:
+        return None
+    rows, firsts = Sweeps(mdp).shares(policy), np.arange(0, mdp.running, mdp.lattice.damage_max)
+    return checked_rows(mdp, rows.T, firsts).T if rows.shape[1] == len(firsts) else None
+
+
 def _refuse_direction(policy: Policy) -> None:
     if isinstance(policy, str) and policy in EXTREMES.values():
         raise InputError(f"For risk and viability the policy is 'best' or 'worst', not {policy!r}.")
@@ -127,14 +138,15 @@ def reach_probability(
     goal = goal.astype(bool, copy=False)
     roots = np.arange(mdp.n_states) if states is None else mdp.checked_states(states)
     require_memory(8 * len(horizons) * len(roots), f"A result for {len(horizons):,} horizons")
-    direction, table = _resolve(mdp, policy, goal)
-
     result = np.empty((len(horizons), len(roots)))
     swept = [i for i, h in enumerate(horizons) if engine == "sweep" and h is not None]
     solved = [i for i in range(len(horizons)) if i not in swept]
+    shares = None if solved else _shares_of_rows(mdp, policy)
+    direction, table = _resolve(mdp, policy if shares is None else "min", goal)
     if swept:
+        shares = shares if table is None else Sweeps(mdp).shares(table)
         some = None if states is None else roots
-        _sweep(mdp, goal, direction, table, horizons, discount, some, result)
+        _sweep(mdp, goal, direction, shares, horizons, discount, some, result)
     if solved and len(roots):
         wanted, stop = [horizons[i] for i in solved], goal
         if None not in wanted and len(roots) * 100 < mdp.n_states:  # the rest may be out of reach
@@ -146,12 +158,12 @@ def reach_probability(
         # Only Storm needs a target that absorbs, which may take a copy of the model.
         whole = table is None and states is None and engine == "sweep"
         part = Derived(mdp.transitions, roots) if whole else _explicit(mdp, table, roots, stop)
-        t, reached = part.transitions, goal[part.states]
+        t, reached = part.transitions, goal if whole else goal[part.states]
         if discount < 1:
             t, reached = leaking(t, reached, discount), np.append(reached, False)
-        result[solved] = solve(t, reached, direction, wanted, engine)[
-            :, roots if whole else part.index(roots)
-        ]
+        asked = slice(len(roots)) if whole else part.index(roots)
+        for row, values in zip(solved, solve(t, reached, direction, wanted, engine), strict=True):
+            result[row] = values[asked]
     return result.clip(0, 1, out=result)
 
 
@@ -180,17 +192,15 @@ def leaking(t: Transitions, target: Mask, discount: float) -> Transitions:
 
 def solve(
     t: Transitions, target: Mask, direction: Direction, horizons: Sequence[Horizon], engine: Engine
-) -> Floats:
+) -> list[Floats]:
     """Reach an absorbing target in explicit rows. The sweep engine takes only None horizons."""
-    result = np.empty((len(horizons), t.n_states))
-    if bounded := {row: h for row, h in enumerate(horizons) if h is not None}:
-        final = target.astype(np.float64)
-        result[list(bounded)] = storm_bounded(t, final, direction, list(bounded.values()))
+    found: dict[Horizon, Floats] = {}
+    if bounded := [horizon for horizon in horizons if horizon is not None]:
+        values = storm_bounded(t, target.astype(np.float64), direction, bounded)
+        found.update(zip(bounded, values, strict=True))
     if None in horizons:
-        result[[horizon is None for horizon in horizons]] = ever(
-            t, target, direction, engine
-        ).values
-    return result
+        found[None] = ever(t, target, direction, engine).values
+    return [found[horizon] for horizon in horizons]
 
 
 class Ever(NamedTuple):
@@ -233,7 +243,7 @@ def _sweep(
     mdp: MDP,
     target: Mask,
     direction: Direction,
-    table: Floats | None,
+    shares: Floats | None,
     horizons: Sequence[Horizon],
     discount: float,
     states: Ints | None,
@@ -241,7 +251,6 @@ def _sweep(
 ) -> None:
     """Fill the rows of all bounded horizons in one pass."""
     sweeps, pinned = Sweeps(mdp), np.flatnonzero(target)
-    shares = None if table is None else sweeps.shares(table)
     values, spare, done = target.astype(np.float64), np.empty(mdp.n_states), 0
     for horizon, row in sorted((h, row) for row, h in enumerate(horizons) if h is not None):
         for _ in range(horizon - done):

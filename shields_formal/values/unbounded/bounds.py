@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crackworld import InputError
-from crackworld.support.jit import kernel
+from crackworld.support.jit import as_written, inner, kernel
 from mdp_export import Transitions
 from mdp_export.mdp import Floats, Ints, Mask
 from mdp_export.queries import Direction
@@ -107,7 +107,7 @@ def enclose(
     for large in np.flatnonzero(np.diff(parts.pointer) > CACHED_STATES):
         parts.states[parts.pointer[large] : parts.pointer[large + 1]][::-1].sort()
     bounds = np.empty((t.n_states, 3))
-    bounds[:, LOWER], bounds[:, UPPER], bounds[:, VALUE] = one, ~zero, ~zero
+    _begin(zero, one, bounds)
     p = Problem(t, minimum, parts, bounds, t.state_ptr[:-1].copy())
 
     part = 0
@@ -123,10 +123,29 @@ def enclose(
     if merged:
         bounds, choice = bounds[merged.leader], merged.kept[choice[merged.leader]]
         also = np.concatenate([merged.kept[also], merged.internal])
-    lower, upper, value = bounds.T.copy()
-    small = np.flatnonzero((value < SMALLEST) & (upper > 0))
-    upper[small], value[small] = np.maximum(upper[small], SMALLEST), SMALLEST
+    lower, upper, value = columns = np.empty((3, len(bounds)))
+    _finish(bounds, columns)
     return Enclosure(lower, upper, value, choice, also, bool(tied))
+
+
+@as_written
+@inner
+def _begin(zero: Mask, one: Mask, bounds: Floats) -> None:
+    for state in range(len(bounds)):
+        bounds[state, LOWER] = one[state]
+        bounds[state, UPPER] = bounds[state, VALUE] = not zero[state]
+
+
+@as_written
+@inner
+def _finish(bounds: Floats, columns: Floats) -> None:
+    """Transpose, and raise each positive value to at least `SMALLEST`."""
+    for state in range(len(bounds)):
+        upper, value = bounds[state, UPPER], bounds[state, VALUE]
+        if value < SMALLEST and upper > 0:
+            upper, value = max(upper, SMALLEST), SMALLEST
+        columns[LOWER, state], columns[UPPER, state] = bounds[state, LOWER], upper
+        columns[VALUE, state] = value
 
 
 def _persist(
