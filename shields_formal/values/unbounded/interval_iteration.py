@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crackworld.support.jit import inlined, inner
+from crackworld.support.lanes import prefetch
 from mdp_export import Transitions
 from mdp_export.mdp import Floats, Ints
 from shields_formal.values.graph import Components, Index
@@ -136,6 +137,20 @@ def _from_exits(p: Problem, states: Index, widest: float) -> tuple[Goal, int]:
     return Goal(relative, absolute), entries
 
 
+@inlined
+def _fetch_ahead(p: Problem, place: int) -> None:
+    """Ask for the rows of the states that come a little after `parts.states[place]`."""
+    t, states = p.t, p.parts.states
+    if place + 24 < len(states):
+        prefetch(t.state_ptr, states[place + 24])
+        prefetch(p.bounds, 3 * states[place + 24])
+        prefetch(p.choice, states[place + 24])
+        prefetch(t.row_ptr, t.state_ptr[states[place + 16]])
+        entry = t.row_ptr[t.state_ptr[states[place + 8]]]
+        prefetch(t.target, entry)
+        prefetch(t.probability, entry)
+
+
 @inner
 def sweep_components(
     p: Problem, first: int, precision: float, work: int
@@ -148,6 +163,7 @@ def sweep_components(
     pointer, left, part = p.parts.pointer, work, first
     while part < len(pointer) - 1 and left > 0:
         states, part = p.parts.states[pointer[part] : pointer[part + 1]], part + 1
+        _fetch_ahead(p, pointer[part])
         if len(states) == 1 and sweep(p, states, Goal(WIDEST, FLOOR), 1)[0]:
             continue
         (relative, absolute), entries = _from_exits(p, states, max(precision, WIDEST))
