@@ -8,8 +8,7 @@ from compare.controllers import FROM_LOG, FROM_SAMPLES
 from compare.diagnosis.ground_truth import HeldOut
 from compare.results.rows import Row, Tables
 from compare.running import stages
-from compare.running.plan import EPISODES
-from compare.running.shield import evaluation_row
+from compare.running.shield import EPISODES, evaluation_row
 from mdp_export import MDP
 from mdp_export.mdp import Floats, Ints
 from shields_formal import evaluate

@@ -1,1 +1,1 @@
-"""The kinds of shield that are built from episodes, and their order."""
+"""How each kind of formal shield is built and stored, and the order among constructed ones."""
