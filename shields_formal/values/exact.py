@@ -86,7 +86,7 @@ def _resolve(mdp: MDP, policy: Policy, target: Mask) -> tuple[Direction, Floats 
 
 
 def _shares_of_rows(mdp: MDP, policy: Policy) -> Floats | None:
-    """The `shares` of a table that does not see damage. To check it whole would take ten sweeps."""
+    """The `shares` of a table that does not see damage, checked without copying the table."""
     shape = mdp.n_states, mdp.n_actions
     if mdp.lattice is None or type(policy) is not np.ndarray or policy.shape != shape:
         return None
